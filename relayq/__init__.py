@@ -23,7 +23,7 @@ from relayq.ir import (
 )
 from relayq.model import Model, build, create_executor
 from relayq.passes.quantization.config import current_qconfig, qconfig
-from relayq.passes.quantization.profile import Profile, load_profile
+from relayq.passes.quantization.profiling.profile import Profile, load_profile
 from relayq.quantization import profile, quantize
 from relayq.report.layers import layers
 from relayq.storage import load, save

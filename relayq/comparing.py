@@ -7,9 +7,10 @@ from typing import Any
 
 from relayq.backend import compile_function
 from relayq.errors import Error
-from relayq.export.meanings import module_meanings
 from relayq.ir import Function, IRModule, Symbolic, require_module, specialize
-from relayq.passes.quantization.layers import REASONS, name_layers
+from relayq.passes.quantization.attributes import REASONS
+from relayq.passes.quantization.layers import name_layers
+from relayq.passes.quantization.meanings import module_meanings
 from relayq.quantization import simplified
 from relayq.report.comparison import Comparison
 from relayq.report.measuring import measure

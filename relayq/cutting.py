@@ -12,7 +12,6 @@ import numpy as np
 
 from relayq import ops
 from relayq.errors import Error
-from relayq.export.meanings import Meaning, module_meanings
 from relayq.ir import (
     Array,
     Dim,
@@ -30,7 +29,8 @@ from relayq.ir import (
     walk,
 )
 from relayq.passes.lowering.rescales import total_fits_int32
-from relayq.passes.quantization.layers import BORDER, GAINS, INNER_SUMS, RESCALED
+from relayq.passes.quantization.attributes import BORDER, GAINS, INNER_SUMS, RESCALED
+from relayq.passes.quantization.meanings import Meaning, module_meanings
 
 _SUGGESTIONS = 3
 

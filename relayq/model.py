@@ -12,9 +12,9 @@ import numpy as np
 
 from relayq.backend import CUDA, REFERENCE, compile_function
 from relayq.errors import Error, PerformanceWarning
-from relayq.export.meanings import Meaning, border_meanings
 from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module, verify
 from relayq.passes.bind import BindParams
+from relayq.passes.quantization.meanings import Meaning, border_meanings
 from relayq.report.timing import StepRow, Timing
 from relayq.runtime.executor import INTERPRETER, StepTime
 from relayq.runtime.feeds import Signature

@@ -15,18 +15,23 @@ from relayq.passes import quantization
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.bind import BindParams
 from relayq.passes.quantization import Realize as Realize
-from relayq.passes.quantization import refinements
-from relayq.passes.quantization.annotate import require_float
-from relayq.passes.quantization.budget import Budget, MetricBudget, SqnrBudget, meet_budget
-from relayq.passes.quantization.calibrate import tensors_to_profile
+from relayq.passes.quantization.annotation.annotate import require_float
+from relayq.passes.quantization.calibration.budget import (
+    Budget,
+    MetricBudget,
+    SqnrBudget,
+    meet_budget,
+)
 from relayq.passes.quantization.config import QConfig, qconfig
-from relayq.passes.quantization.distribute import observe_on
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.naming import name_tensors
-from relayq.passes.quantization.observe import Runner, observe, rebatched
-from relayq.passes.quantization.partition import partition_conversions
-from relayq.passes.quantization.profile import Profile
+from relayq.passes.quantization.methods import standalone
+from relayq.passes.quantization.profiling.distribute import observe_on
+from relayq.passes.quantization.profiling.naming import name_tensors
+from relayq.passes.quantization.profiling.observe import observe, rebatched, tensors_to_profile
+from relayq.passes.quantization.profiling.profile import Profile
+from relayq.passes.quantization.realization.partition import partition_conversions
+from relayq.passes.quantization.running import Runner
 from relayq.passes.simplification import FoldConstant, Simplify
 
 _NO_BUDGET = dict.fromkeys(("min_sqnr_db", "metric", "max_drop"))
@@ -54,21 +59,21 @@ class Calibrate(quantization.Calibrate):
             raise Error("a budget runs the passes several times: give it to relayq.quantize")
 
 
-class Smooth(refinements.Smooth):
+class Smooth(standalone.Smooth):
     """Move range from the channels of dense layers' inputs into their weights, where it helps."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         super().__init__(dataset, _compile, **options)
 
 
-class Equalize(refinements.Equalize):
+class Equalize(standalone.Equalize):
     """Even out the channels that pass between layers with static scales, where it helps."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         super().__init__(dataset, _compile, **options)
 
 
-class RoundWeights(refinements.RoundWeights):
+class RoundWeights(standalone.RoundWeights):
     """Round a calibrated module's weights with error feedback, where it helps."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:

@@ -12,7 +12,7 @@ from relayq.cli import values
 from relayq.data import Dataset
 from relayq.errors import Error
 from relayq.ir import IRModule
-from relayq.passes.quantization.profile import Profile
+from relayq.passes.quantization.profiling.profile import Profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

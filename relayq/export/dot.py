@@ -7,9 +7,9 @@ import textwrap
 from collections import deque
 from collections.abc import Iterator
 
-from relayq.export.meanings import Meaning, meanings, module_meanings
 from relayq.ir import ITEM, VAR, Function, IRModule, Node, TensorType, require_module
 from relayq.ops import qnn
+from relayq.passes.quantization.meanings import Meaning, meanings, module_meanings
 from relayq.report.text import printable, scale_text
 from relayq.runtime.files import PathLike, atomic_write
 

@@ -11,17 +11,8 @@ from relayq import ops
 from relayq.ir import Array, IRModule, Origin, Sizes, require_module
 from relayq.ops.linear import attention_macs
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.layers import (
-    GAINS,
-    REASONS,
-    SIZES,
-    SOURCE_SCALES,
-    Layer,
-    count,
-    find_layers,
-    name_layers,
-    node_macs,
-)
+from relayq.passes.quantization.attributes import GAINS, REASONS, SIZES, SOURCE_SCALES
+from relayq.passes.quantization.layers import Layer, count, find_layers, name_layers, node_macs
 
 
 @dataclass(frozen=True, eq=False)

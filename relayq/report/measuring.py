@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from relayq.ir import Array, Function, IRModule, Node
-from relayq.passes.quantization.dataset import batches
 from relayq.passes.quantization.layers import find_layers
-from relayq.passes.quantization.observe import Compiler, Splitter
-from relayq.passes.quantization.regions import is_float32
-from relayq.passes.quantization.statistics import HUGE, Statistics
+from relayq.passes.quantization.profiling.dataset import batches
+from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
+from relayq.passes.quantization.running import Compiler, Splitter
+from relayq.passes.quantization.traits import is_float32
 from relayq.report.comparison import Comparison
 from relayq.report.errors import Histogram, LayerError, OutputError
 from relayq.report.layers import LayerRow, layers

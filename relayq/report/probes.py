@@ -14,8 +14,8 @@ from relayq.ops import qnn
 from relayq.ops.simulation import bias_correction, simulated_quantize
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import bodies, find_layers, nested_nodes
-from relayq.passes.quantization.regions import is_float32
 from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.traits import is_float32
 
 # The scale and zero point of each integer tensor. None is a value found at run time.
 Meanings = Mapping[Node, tuple[Array | None, int | None]]

@@ -15,7 +15,7 @@ from relayq.ir import Array, Function, IRModule, Node
 from relayq.ir.attributes import declared, require_kinds
 from relayq.ir.types import require
 from relayq.ops.fallback import reference
-from relayq.passes.quantization.layers import (
+from relayq.passes.quantization.attributes import (
     BORDER,
     GAINS,
     INNER_SUMS,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.passes.quantization.budget import MARGIN_DB, Unit, frontier
+from relayq.passes.quantization.calibration.budget import MARGIN_DB, Unit, frontier
 from support import sqnr_db
 from support.comparing import chain, float_layers, rows, run
 from support.hard_cases import CASES

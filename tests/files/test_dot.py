@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.export.meanings import meanings
 from relayq.ops import interpret
+from relayq.passes.quantization.meanings import meanings
 from support import sqnr_db
 from support.files import DIGITS, assorted_module, digits_data, quantized_digits
 from support.onnx_models import normal, one_node

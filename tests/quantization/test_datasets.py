@@ -9,7 +9,7 @@ import pytest
 import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
-from relayq.passes.quantization.observe import observe
+from relayq.passes.quantization.profiling.observe import observe
 from support.graphs import module
 from support.quantizing import conv, dense, interpreted, residual_network
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from relayq.passes.quantization.bounds import accumulator_bounds
+from relayq.passes.quantization.calibration.modes import MODES, SquaredError
 from relayq.passes.quantization.config import QConfig
-from relayq.passes.quantization.modes import MODES, SquaredError
+from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.scales import activation_grid, weight_scales
-from relayq.passes.quantization.statistics import Statistics
 
 LARGEST = float(np.finfo(np.float32).max)
 CONFIGS = [QConfig(), QConfig(symmetric=True), QConfig(weight_scale="power2", nbit_input=4)]

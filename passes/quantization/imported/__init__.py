@@ -6,11 +6,12 @@ from collections.abc import Mapping
 
 from relayq.ir import Array, IRModule
 from relayq.passes.bind import BindParams
+from relayq.passes.quantization.attributes import REASONS
 from relayq.passes.quantization.imported.constants import fold_constants
 from relayq.passes.quantization.imported.integer_layers import with_weight_scales
 from relayq.passes.quantization.imported.operators import dequantize_linear, quantize_linear
 from relayq.passes.quantization.imported.realization import GivenScales
-from relayq.passes.quantization.layers import REASONS, find_layers, name_layers, nested_nodes
+from relayq.passes.quantization.layers import find_layers, name_layers, nested_nodes
 
 # The module attribute that says so.
 PREQUANTIZED = "prequantized"

@@ -17,9 +17,9 @@ from relayq.passes.quantization.imported.integer_layers import fits_eight_bits, 
 from relayq.passes.quantization.imported.operators import dequantize_linear, quantize_linear
 from relayq.passes.quantization.imported.rescale import nearest_codes, rescale
 from relayq.passes.quantization.layers import bodies, channel_shape, is_layer
-from relayq.passes.quantization.realize import Realization
+from relayq.passes.quantization.realization.realize import Realization
+from relayq.passes.quantization.realization.values import Codes, Sum, Term, Value
 from relayq.passes.quantization.scales import Grid
-from relayq.passes.quantization.values import Codes, Sum, Term, Value
 from relayq.passes.simplification.rounding import decisive_nodes
 
 _MOVES = (ops.reshape, ops.transpose, ops.strided_slice, ops.broadcast_to, ops.take, ops.max_pool)

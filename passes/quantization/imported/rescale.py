@@ -11,8 +11,8 @@ from relayq import ops
 from relayq.ir import Array, Node, const
 from relayq.ops import qnn
 from relayq.passes.quantization.bounds import INT32_MAX
+from relayq.passes.quantization.realization.values import Sum, Term
 from relayq.passes.quantization.scales import Grid
-from relayq.passes.quantization.values import Sum, Term
 
 # 32-bit lanes are used where they move no result by more than this part of a step.
 _NARROW_ERROR = 2.0**-14

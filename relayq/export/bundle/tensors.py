@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq.errors import Error
-from relayq.export.meanings import Meaning, border_meanings, meanings
 from relayq.ir import Function, IRModule, Node, TensorType, fixed
 from relayq.ops import qnn
-from relayq.passes.quantization.partition import partition_conversions
+from relayq.passes.quantization.meanings import Meaning, border_meanings, meanings
+from relayq.passes.quantization.realization.partition import partition_conversions
 
 
 class Port(NamedTuple):

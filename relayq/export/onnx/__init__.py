@@ -12,13 +12,8 @@ from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.bind import BindParams
-from relayq.passes.quantization.layers import (
-    SOURCE_SCALES,
-    find_layers,
-    is_layer,
-    name_layers,
-    nested_nodes,
-)
+from relayq.passes.quantization.attributes import SOURCE_SCALES
+from relayq.passes.quantization.layers import find_layers, is_layer, name_layers, nested_nodes
 from relayq.passes.simplification import FoldConstant
 from relayq.report.layers import layers as layer_rows
 from relayq.runtime.files import PathLike, as_path, atomic_write

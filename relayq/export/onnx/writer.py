@@ -10,11 +10,11 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from relayq.errors import Error
-from relayq.export.meanings import meanings
 from relayq.export.onnx.graph import Claim, Graph, Step, Tensor, element_type
 from relayq.export.onnx.sizes import Sizes
 from relayq.ir import ITEM, Array, Function, Node, Op, TensorType
 from relayq.passes.quantization.layers import is_layer
+from relayq.passes.quantization.meanings import meanings
 
 OPSET = 19
 

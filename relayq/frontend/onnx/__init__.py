@@ -21,8 +21,8 @@ from relayq.frontend.onnx.scope import Model, Scope, default_opset
 from relayq.frontend.onnx.state import ExposedState
 from relayq.ir import Array, IRModule, Node, Origin, verify
 from relayq.ir.types import FLOATS, require
+from relayq.passes.quantization.attributes import SOURCE_SCALES
 from relayq.passes.quantization.imported import realize_given_scales
-from relayq.passes.quantization.layers import SOURCE_SCALES
 
 
 def import_model(

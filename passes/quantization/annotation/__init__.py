@@ -1,0 +1,1 @@
+"""Which tensors and layers become integer, and the markers that say so."""

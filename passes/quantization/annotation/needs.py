@@ -1,0 +1,142 @@
+"""Annotate rules: in what form each operator needs its inputs.
+
+A rule sees a node after all its readers, so it knows whether the result will be rounded.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from relayq import ops
+from relayq.ir import Function, Node, Role
+from relayq.ops import recurrent
+from relayq.passes.quantization.annotation.regions import Regions
+from relayq.passes.quantization.registry import Registry
+from relayq.passes.quantization.traits import is_float32, variable_inputs
+
+# A smaller table saves less memory than its scales and their kernel cost.
+_SMALLEST_TABLE = 1024
+_NARROWEST_TABLE = 8
+
+
+class Need(enum.Enum):
+    FLOAT = enum.auto()  # as it is, with no rounding
+    EITHER = enum.auto()  # codes, if the tensor is kept as codes anyway
+    FUSED = enum.auto()  # the same, for a reader whose own result becomes codes
+    CODES = enum.auto()  # uint8 with a static scale
+    ROWS = enum.auto()  # uint8 with a scale for each row, found at run time
+    SAMPLES = enum.auto()  # the same, for each index of axis 0
+    WEIGHT = enum.auto()  # a constant as int8, with output channels on axis 0
+    TABLE = enum.auto()  # the same, always with a scale for each row
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a rule knows of the graph around its node."""
+
+    function: Function
+    regions: Regions
+    layers: Collection[Node]  # those that will be int8
+    integer_only: bool  # tables and integer products, in place of float epilogues
+    rounded: bool  # the result is only ever read as codes, or on the way to codes
+
+    def codes_if_integer(self, operand: Node) -> Need:
+        usable = self.rounded and operand in self.regions.integer and is_float32(operand)
+        return Need.CODES if usable else Need.FLOAT
+
+    def layer_reads_codes(self, operand: Node) -> bool:
+        readers = self.function.readers[operand]
+        return any(r in self.layers and r not in self.regions.by_rows for r in readers)
+
+
+# Gives the needs of the leading inputs; the others are read as they are.
+AnnotateRule = Callable[[Node, Site], Sequence[Need]]
+annotate_rule: Registry[AnnotateRule] = Registry()
+
+
+@annotate_rule(Role.LAYER)
+def _layer(node: Node, site: Site) -> Sequence[Need]:
+    if node not in site.regions.by_rows:
+        return Need.CODES, Need.WEIGHT
+    return Need.ROWS if node.op is ops.dense else Need.SAMPLES, Need.WEIGHT
+
+
+@annotate_rule(*recurrent.INTEGER_FORMS)
+def _recurrence(node: Node, site: Site) -> Sequence[Need]:
+    """Gates and state stay float: the kernel rounds the state for its product alone."""
+    return Need.FLOAT, Need.WEIGHT
+
+
+@annotate_rule(Role.SAME_SCALE, Role.AVERAGE)
+def _on_codes(node: Node, site: Site) -> Sequence[Need]:
+    return [site.codes_if_integer(node.inputs[0])]
+
+
+@annotate_rule(ops.take)
+def _take(node: Node, site: Site) -> Sequence[Need]:
+    """An embedding table is int8, with a scale for each row."""
+    table = node.inputs[0]
+    if table.is_const and is_float32(table) and table.rank == 2 and node.attrs["axis"] == 0:
+        values = table.value
+        large = values.size >= _SMALLEST_TABLE and values.shape[1] >= _NARROWEST_TABLE
+        return [Need.TABLE if large and np.isfinite(values).all() else Need.FLOAT]
+    return _on_codes(node, site)
+
+
+@annotate_rule(Role.JOIN)
+def _join(node: Node, site: Site) -> Sequence[Need]:
+    return [site.codes_if_integer(part) for part in node.inputs]
+
+
+@annotate_rule(Role.POINTWISE)
+def elementwise(node: Node, site: Site) -> Sequence[Need]:
+    """A function of one tensor is a float epilogue or, on that tensor's codes, a table."""
+    source = site.regions.table_source.get(node)
+    if not site.rounded or source is None:
+        return [Need.EITHER] * len(node.inputs)
+    tabulated = site.integer_only and site.codes_if_integer(source) is Need.CODES
+    return [Need.CODES if tabulated and x is source else Need.FUSED for x in node.inputs]
+
+
+@annotate_rule(Role.CLAMP)
+def _clamp(node: Node, site: Site) -> Sequence[Need]:
+    if site.rounded and node not in site.regions.table_source:
+        return [Need.FUSED]
+    return elementwise(node, site) if site.rounded else [Need.FLOAT]
+
+
+@annotate_rule(Role.SUM)
+def _sum(node: Node, site: Site) -> Sequence[Need]:
+    """One rescale adds codes to one accumulator; a second accumulator is narrowed first."""
+    if not site.rounded or node in site.regions.table_source:
+        return elementwise(node, site)
+    open_operands = [x for x in node.inputs if site.regions.is_open(x) and x.shape == node.shape]
+    # An accumulator cannot be the negated side of a subtraction.
+    kept = [x for x in open_operands if node.op is ops.add or x is node.inputs[0]][:1]
+
+    def need(operand: Node) -> Need:
+        if operand in kept:
+            return Need.FUSED
+        if len(variable_inputs(node)) == 1:
+            clamped = site.integer_only and operand.op.quantization is Role.CLAMP
+            return site.codes_if_integer(operand) if clamped else Need.FUSED
+        if site.layer_reads_codes(operand):
+            return Need.CODES
+        narrow = site.integer_only or operand in site.regions.accumulators
+        return site.codes_if_integer(operand) if narrow else Need.FUSED
+
+    return [need(operand) for operand in node.inputs]
+
+
+@annotate_rule(Role.PRODUCT)
+def _product(node: Node, site: Site) -> Sequence[Need]:
+    """A gate is more accurate in float, so it is rounded only where all must be integer."""
+    if not site.rounded or node in site.regions.table_source:
+        return elementwise(node, site)
+    if site.integer_only and site.regions.integer.issuperset(variable_inputs(node)):
+        return [site.codes_if_integer(operand) for operand in node.inputs]
+    return [Need.FUSED] * len(node.inputs)

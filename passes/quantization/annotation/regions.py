@@ -1,0 +1,105 @@
+"""Facts about a float graph that annotation needs: which tensors could be integer, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from relayq import ops
+from relayq.ir import Function, Node, Role, walk
+from relayq.passes.quantization.traits import MOVES, is_pointwise, variable_inputs
+
+
+def _rescale_can_do(node: Node) -> bool:
+    role = node.op.quantization
+    by_constant = role is Role.PRODUCT and len(variable_inputs(node)) == 1
+    return by_constant or role in (*MOVES, Role.SUM, Role.CLAMP, Role.AVERAGE)
+
+
+class Regions:
+    """What lies around the int8 layers of a function.
+
+    `has_rule` tells the operators that quantization knows; `floats` are nodes that stay float.
+    `by_rows` are layers that must have run-time scales; with `allow_rows`, others may.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        layers: Collection[Node],
+        floats: Collection[Node],
+        has_rule: Callable[[Node], bool],
+        by_rows: Collection[Node],
+        allow_rows: bool,
+    ) -> None:
+        self._function = function
+        # Tensors that a layer's kernel, or kernels on its codes, can make.
+        self.integer: set[Node] = set()
+        # Layers with run-time scales, which a dense layer has where its input is float anyway.
+        self.by_rows: set[Node] = set()
+        # Tensors that are still an accumulator, to which a rescale can add more terms.
+        self.accumulators: set[Node] = set()
+        # For each pointwise function of one tensor that a rescale cannot do, that tensor.
+        self.table_source: dict[Node, Node] = {}
+
+        feeders = self._layer_feeders(layers)
+        computed_in_float: set[Node] = set()
+        for node in function.nodes:
+            role = node.op.quantization
+            if node in layers:
+                natural = node.op is ops.dense and node.inputs[0] in computed_in_float
+                if node in by_rows or (allow_rows and natural):
+                    self.by_rows.add(node)
+                    computed_in_float.add(node)
+                elif node not in floats:
+                    self.integer.add(node)
+                    self.accumulators.add(node)
+                continue
+            # An average that feeds no layer is a statistic of a norm: 8 bits would spoil it.
+            eligible = has_rule(node) and (role is not Role.AVERAGE or node in feeders)
+            if eligible and node not in floats and not self.integer.isdisjoint(node.inputs):
+                self.integer.add(node)
+                self._classify(node)
+            rounded_anyway = role is Role.AVERAGE and node in self.integer
+            inherited = not computed_in_float.isdisjoint(node.inputs) or _is_lookup(node)
+            if node.inputs and not rounded_anyway and (inherited or not _rescale_can_do(node)):
+                computed_in_float.add(node)
+        self.is_mixed = self._has_float_between(layers)
+
+    def is_private(self, node: Node) -> bool:
+        return len(self._function.readers[node]) == 1
+
+    def _classify(self, node: Node) -> None:
+        role, operands = node.op.quantization, variable_inputs(node)
+        if role is Role.SUM and any(self.is_open(operand) for operand in operands):
+            self.accumulators.add(node)
+        sources = {self.table_source.get(operand, operand) for operand in operands}
+        if len(sources) == 1 and is_pointwise(node):
+            source = sources.pop()
+            alone = operands == [source] and self.is_private(source)
+            if not (alone and (role is Role.CLAMP or node in self.accumulators)):
+                self.table_source[node] = source
+
+    def is_open(self, node: Node) -> bool:
+        """Whether the node is an accumulator that its one reader can go on adding to."""
+        return node in self.accumulators and self.is_private(node)
+
+    def _layer_feeders(self, layers: Collection[Node]) -> set[Node]:
+        """The tensors that reach a layer through nothing but what a rescale can do."""
+        feeders: set[Node] = set()
+        for node in reversed(self._function.nodes):
+            if node in layers or (node in feeders and _rescale_can_do(node)):
+                feeders.update(node.inputs)
+        return feeders
+
+    def _has_float_between(self, layers: Collection[Node]) -> bool:
+        after_layer = set(layers)
+        for node in walk(layers):
+            if not after_layer.isdisjoint(node.inputs):
+                if node not in self.integer and node not in layers:
+                    return True
+                after_layer.add(node)
+        return False
+
+
+def _is_lookup(node: Node) -> bool:
+    return node.op.quantization is Role.SAME_SCALE and node.inputs[0].is_const

@@ -1,0 +1,1 @@
+"""From a profile to scales, with checks of the result and searches that mend it."""

@@ -1,0 +1,1 @@
+"""The methods of `calibrate_mode="auto"` that change weights."""

@@ -1,0 +1,133 @@
+"""What layers multiply by their weights: rows drawn from a profile's samples, in bounded memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from relayq import ops
+from relayq.ir import Array, Function, Node, fixed
+from relayq.ir.rewriting import specialize_attr
+from relayq.ops.windows import window_axes
+from relayq.passes.quantization.layers import channel_axis
+from relayq.passes.quantization.profiling.profile import Sample
+from relayq.passes.quantization.running import Compiler, input_sizes, show
+
+# Layers whose rows would not fit this together wait for another run over the samples.
+_BYTES = 192 << 20
+_VALUE_BYTES = 2
+# A larger model gets fewer rows, so that the time stays linear in its size.
+_MOST_RUNS = 6
+_ODD_SHARE = 1 / 2
+_HELD_OUT_SHARE = 1 / 6
+_FEWEST_HELD_OUT = 16
+# A row with a larger value is masked or broken, and its products would overflow float32.
+_LARGEST = 2.0**40
+
+
+class LayerRows(NamedTuple):
+    """Each array is (rows, channels * taps), in the order of a flattened weight."""
+
+    fitting: Array
+    held_out: Array  # from the last samples, which `fitting` does not draw on
+
+
+def has_rows(layer: Node) -> bool:
+    return layer.op in (ops.dense, ops.conv)
+
+
+def row_length(layer: Node) -> int:
+    return math.prod(fixed(layer.inputs[1].shape[1:])) * int(layer.attrs.get("groups", 1))
+
+
+def draw_rows(
+    function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample], compiler: Compiler
+) -> Iterator[tuple[Node, LayerRows]]:
+    """Up to the wanted number of rows for each layer of a float function that has enough."""
+    total = sum(_VALUE_BYTES * count * row_length(layer) for layer, count in wanted.items())
+    share = min(_MOST_RUNS * _BYTES / max(total, 1), 1)
+    batch: dict[Node, int] = {}
+    used = 0
+    for layer, count in wanted.items() if samples else ():
+        size = _VALUE_BYTES * int(count * share) * row_length(layer)
+        if batch and used + size > _BYTES:
+            yield from _draw(function, batch, samples, compiler)
+            batch, used = {}, 0
+        batch[layer] = int(count * share)
+        used += size
+    if batch:
+        yield from _draw(function, batch, samples, compiler)
+
+
+def _draw(
+    function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample], compiler: Compiler
+) -> Iterator[tuple[Node, LayerRows]]:
+    drawn: dict[Node, list[Array]] = {layer: [] for layer in wanted}
+    rng = np.random.default_rng(0)
+    data = [layer.inputs[0] for layer in wanted]
+    for sample, values in zip(samples, show(function, data, samples, compiler), strict=True):
+        sizes = input_sizes(function.params, sample.inputs)
+        for layer, count in wanted.items():
+            x, each = values[layer.inputs[0]], math.ceil(count / len(samples))
+            if x.size and layer.op is ops.conv:
+                drawn[layer].append(_packed(_windows(layer, x, sizes, each, rng)))
+            elif x.size:
+                drawn[layer].append(_packed(_telling_rows(x.reshape(-1, x.shape[-1]), each, rng)))
+    for layer in wanted:
+        if parts := drawn.pop(layer):
+            rows = _unpacked(np.concatenate(parts))
+            ordinary = np.maximum(rows.max(1), -rows.min(1)) < _LARGEST
+            rows = rows if ordinary.all() else rows[ordinary]
+            if (held_out := int(len(rows) * _HELD_OUT_SHARE)) >= _FEWEST_HELD_OUT:
+                yield layer, LayerRows(rows[:-held_out], rows[-held_out:])
+
+
+def _packed(rows: Array) -> Array:
+    """The upper half of each float32. Eight significant bits are plenty for statistics."""
+    return np.asarray(rows.view(np.uint32) >> 16, np.uint16)
+
+
+def _unpacked(halves: Array) -> Array:
+    return np.asarray(np.left_shift(halves, 16, dtype=np.uint32).view(np.float32))
+
+
+def _telling_rows(x: Array, count: int, rng: np.random.Generator) -> Array:
+    """Some at random, and those furthest from the mean: a transformer leans on a few odd tokens."""
+    if count >= len(x):
+        return x
+    with np.errstate(all="ignore"):
+        centred = x - x.mean(0)
+        by_oddness = np.argsort(-np.einsum("ij,ij->i", centred, centred), kind="stable")
+    odd, others = np.split(by_oddness, [int(count * _ODD_SHARE)])
+    return x[np.sort(np.concatenate([odd, others[_choose(len(others), count - len(odd), rng)]]))]
+
+
+def _choose(available: int, count: int, rng: np.random.Generator) -> Array:
+    if count >= available:
+        return np.arange(available)
+    return np.sort(rng.choice(available, count, replace=False))
+
+
+def _windows(
+    layer: Node, x: Array, sizes: Mapping[str, int], count: int, rng: np.random.Generator
+) -> Array:
+    """What a convolution's filters meet at some of its positions, padding included."""
+    attrs = {key: specialize_attr(value, sizes) for key, value in layer.attrs.items()}
+    axes = window_axes(layer.inputs[1].shape[2:], **attrs)
+    if not all(isinstance(end, int) for axis in axes for end in (axis.before, axis.after)):
+        return np.zeros((0, row_length(layer)), np.float32)  # its padding depends on values
+    x = np.moveaxis(x, channel_axis(layer), 1)
+    counts = (len(x), *fixed(a.positions(n) for a, n in zip(axes, x.shape[2:], strict=True)))
+    batch, *positions = np.unravel_index(_choose(math.prod(counts), count, rng), counts)
+    taps = np.indices([axis.taps for axis in axes]).reshape(len(axes), -1)
+    inside, places = np.ones((len(batch), taps.shape[1]), bool), []
+    for axis, size, position, tap in zip(axes, x.shape[2:], positions, taps, strict=True):
+        place = position[:, None] * axis.stride + tap * axis.dilation - fixed([axis.before])[0]
+        inside &= (place >= 0) & (place < size)
+        places.append(place.clip(0, size - 1))
+    met: Array = np.moveaxis(x, 1, -1)[(batch[:, None], *places)]  # (rows, taps, channels)
+    met[~inside] = 0
+    return met.swapaxes(1, 2).reshape(len(batch), row_length(layer))

@@ -1,0 +1,75 @@
+"""The methods of `calibrate_mode="auto"` that change weights, each as a pass of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from relayq.errors import Error
+from relayq.ir import Function, IRModule, Node, require_module
+from relayq.passes.quantization import markers
+from relayq.passes.quantization.annotation.annotate import Choices, Plan, require_float
+from relayq.passes.quantization.annotation.selection import skipped_nodes
+from relayq.passes.quantization.config import current_qconfig
+from relayq.passes.quantization.layers import name_layers
+from relayq.passes.quantization.methods.balancing import balance, equalizable, smoothable
+from relayq.passes.quantization.methods.error_feedback import with_error_feedback
+from relayq.passes.quantization.profiling.observe import observe, rebatched
+from relayq.passes.quantization.profiling.profile import Profile, Sample
+from relayq.passes.quantization.running import Compiler
+
+
+class _Measuring:
+    """A pass that works from a bounded sample of a dataset, or from that of a `Profile`."""
+
+    def __init__(self, dataset: Any, compiler: Compiler, **options: Any) -> None:
+        if dataset is None:
+            raise Error(f"{type(self).__name__} measures error: pass a dataset or a profile")
+        self.dataset, self.compiler = dataset, compiler
+        self.config = current_qconfig().updated(**options)
+
+    def _samples(self, function: Function) -> list[Sample]:
+        if isinstance(self.dataset, Profile):
+            profile = rebatched(self.dataset, function, self.compiler)
+        else:
+            profile = observe(function, [], self.dataset, self.compiler, ranges_only=True)
+        return list(profile.samples.values())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class _Balancing(_Measuring):
+    def __call__(self, mod: IRModule) -> IRModule:
+        mod = name_layers(require_float(mod))
+        plan = Plan(mod.main, self.config, Choices(skipped_nodes(mod.main, self.config)))
+        balanced = balance(plan, self._groups(plan), self._samples(mod.main), self.compiler)
+        return balanced.recorded_in(mod.with_main(balanced.function))
+
+    def _groups(self, plan: Plan) -> Sequence[Sequence[Node]]:
+        raise NotImplementedError
+
+
+class Smooth(_Balancing):
+    """In a float module, even out the inputs of dense layers that will get a scale for each row."""
+
+    def _groups(self, plan: Plan) -> Sequence[Sequence[Node]]:
+        return smoothable(plan)
+
+
+class Equalize(_Balancing):
+    """In a float module, even out the channels that pass between layers with static scales."""
+
+    def _groups(self, plan: Plan) -> Sequence[Sequence[Node]]:
+        return equalizable(plan)
+
+
+class RoundWeights(_Measuring):
+    """In a calibrated module, round the weights with error feedback where that helps."""
+
+    def __call__(self, mod: IRModule) -> IRModule:
+        main = require_module(mod).main
+        if not any(map(markers.weights_of, main.nodes)):
+            raise Error("RoundWeights needs marked weights: run it between Calibrate and Realize")
+        samples = self._samples(markers.strip(main)[0])
+        return mod.with_main(with_error_feedback(main, samples, self.compiler))

@@ -1,0 +1,1 @@
+"""Reading the data once, and what is kept of it."""

@@ -1,0 +1,200 @@
+"""Gathering a profile: one pass over a dataset with the compiled float graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from relayq.errors import Error
+from relayq.ir import Array, Function, Node, TensorType, walk
+from relayq.ops.interpreter import bind_sizes
+from relayq.passes.quantization.annotation.annotate import Choices, Plan
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.layers import channel_axis, is_layer
+from relayq.passes.quantization.profiling.dataset import batches
+from relayq.passes.quantization.profiling.profile import (
+    Profile,
+    Sample,
+    choose_samples,
+    fingerprint,
+    largest_sizes,
+    tensor_keys,
+)
+from relayq.passes.quantization.profiling.statistics import Statistics
+from relayq.passes.quantization.running import Compiler, Runner, Splitter, input_sizes
+from relayq.passes.quantization.traits import is_elementwise, is_float32
+from relayq.runtime.feeds import Signature
+
+# Small tensors wait and are counted together, which saves most of NumPy's cost for each call.
+_WAITING_BYTES = 32 << 20
+_WAITING_CALLS = 256
+
+
+def judged_tensors(function: Function) -> list[Node]:
+    """The tensors by which accuracy is measured: the float outputs.
+
+    Past a final choice such as top-k, two near-ties that swap would look like ruin, so what
+    the choice reads is judged in place of what follows from it.
+    """
+    before_layers = set(walk(filter(is_layer, function.nodes)))
+    after_layer: set[Node] = set()
+    chosen: set[Node] = set()
+    judged = list(function.outputs)
+    for node in function.nodes:
+        if is_layer(node) or not after_layer.isdisjoint(node.inputs):
+            after_layer.add(node)
+        results = [node.type] if isinstance(node.type, TensorType) else node.type
+        picks = any("int" in result.dtype for result in results) and not is_elementwise(node)
+        picks = picks and node not in before_layers and not after_layer.isdisjoint(node.inputs)
+        if picks or not chosen.isdisjoint(node.inputs):
+            chosen.add(node)
+            judged += [operand for operand in node.inputs if operand in after_layer]
+    floats = (n for n in judged if isinstance(n.type, TensorType) and n.dtype.startswith("float"))
+    return [node for node in dict.fromkeys(floats) if node not in chosen]
+
+
+def tensors_to_profile(function: Function) -> list[Node]:
+    """The tensors that some choice of options rounds."""
+    configs = (QConfig(), QConfig(calibrate_mode="max"), QConfig(weight_scale="power2"))
+    rounded = set().union(*(Plan(function, config, Choices()).rounded for config in configs))
+    return [node for node in function.nodes if node in rounded]
+
+
+def observe(
+    function: Function,
+    tensors: Iterable[Node],
+    dataset: Any,
+    compiler: Compiler,
+    *,
+    ranges_only: bool = False,
+) -> Profile:
+    """The profile of `tensors`, of the layers' inputs and of the function's own.
+
+    Histograms take most of the time, and `ranges_only` leaves them empty.
+    """
+    profile = Observer(function, tensors, compiler).gather(batches(dataset, function), ranges_only)
+    return require_numbers(profile, function)
+
+
+class Observer:
+    """A function compiled to show its inner tensors."""
+
+    def __init__(self, function: Function, tensors: Iterable[Node], compiler: Compiler) -> None:
+        self._params, self._fingerprint = function.params, fingerprint(function)
+        self._keys, self._judged = tensor_keys(function), judged_tensors(function)
+        axes: dict[Node, set[int]] = {node: set() for node in (*function.params, *tensors)}
+        for layer in filter(is_layer, function.nodes):
+            data, others = layer.inputs[0], layer.inputs[1:]
+            if others and others[0].is_const and isinstance(layer.type, TensorType):
+                axis = channel_axis(layer)
+                fixed = axis < data.rank and isinstance(data.shape[axis], int)
+                axes.setdefault(data, set()).update([axis] * fixed)
+        self._axes = {x: found for x, found in axes.items() if is_float32(x) and x in self._keys}
+        wanted = dict.fromkeys([*self._judged, *self._axes])
+        self._computed = [node for node in wanted if node not in function.params]
+        showing = Function(function.params, self._computed)
+        self._run: Runner = compiler(showing) if self._computed else lambda arrays: []
+        self._splitter = Splitter(function, self._run)
+
+    def gather(self, checked_batches: Iterable[list[Array]], ranges_only: bool = False) -> Profile:
+        tally = _Tally({self._keys[node]: found for node, found in self._axes.items()}, ranges_only)
+        nodes = (*self._params, *self._computed)
+        sizes: dict[str, int] = {}
+        samples: dict[bytes, Sample] = {}
+        for batch in checked_batches:
+            sizes = largest_sizes(sizes, input_sizes(self._params, batch))
+            for inputs, results in self._calls(batch):
+                values = dict(zip(nodes, (*inputs, *results), strict=True))
+                tally.add([values[node] for node in self._axes])
+                sample = Sample(inputs, tuple(values[node] for node in self._judged))
+                samples = choose_samples({**samples, sample.key: sample})
+        return Profile(self._fingerprint, tally.total(), sizes, samples)
+
+    def _calls(self, batch: list[Array]) -> Iterator[tuple[tuple[Array, ...], list[Array]]]:
+        """Inputs and results for each sample, or for the whole batch if it is valid only so."""
+        for index, arrays in enumerate(self._splitter.calls(batch)):
+            inputs = tuple(array.copy() for array in arrays)  # a loader may reuse its buffer
+            try:
+                results = self._run(inputs)
+            except Error:
+                if index or not _takes(self._params, batch):
+                    raise
+                whole = tuple(array.copy() for array in batch)
+                yield whole, self._run(whole)
+                return
+            yield inputs, results
+
+
+def require_numbers(profile: Profile, function: Function) -> Profile:
+    keys = tensor_keys(function)
+    for index, param in enumerate(function.params):
+        statistics = profile.tensors.get(keys[param])
+        inputs = (sample.inputs[index] for sample in profile.samples.values())
+        is_blank = statistics is not None and statistics.size and statistics.low > statistics.high
+        if is_blank and not any(np.isfinite(x).any() for x in inputs):
+            raise Error(
+                f"the calibration data of input {param.label!r} is all NaN or infinite: "
+                "check its loading"
+            )
+    return profile
+
+
+def rebatched(profile: Profile, function: Function, compiler: Compiler) -> Profile:
+    """The profile with samples that the function takes, if it is fixed at another batch size."""
+    samples, signature = list(profile.samples.values()), Signature(function)
+    wanted = [param.shape[0] if param.rank else None for param in function.params]
+    batch = next((size for size in wanted if isinstance(size, int)), None)
+    if all(_takes(function.params, sample.inputs) for sample in samples):
+        return profile
+    run, regrouped = compiler(Function(function.params, judged_tensors(function))), {}
+    try:
+        rows = [np.concatenate(arrays) for arrays in zip(*(s.inputs for s in samples), strict=True)]
+        for start in range(0, len(rows[0]), batch or 1):
+            picks = np.arange(start, start + (batch or 1))
+            inputs = tuple(signature.ordered([x.take(picks, 0, mode="wrap") for x in rows]))
+            sample = Sample(inputs, tuple(run(inputs)))
+            regrouped[sample.key] = sample
+    except (Error, ValueError) as problem:
+        raise Error(f"the profile's samples do not fit this model: {problem}") from None
+    return dataclasses.replace(profile, samples=choose_samples(regrouped))
+
+
+def _takes(params: Sequence[Node], arrays: Sequence[Array]) -> bool:
+    try:
+        bind_sizes([param.tensor for param in params], arrays, {})
+    except (Error, ValueError):
+        return False
+    return True
+
+
+class _Tally:
+    """Running statistics of several tensors."""
+
+    def __init__(self, channel_axes: dict[str, set[int]], ranges_only: bool) -> None:
+        self._axes, self._ranges_only = channel_axes, ranges_only
+        self._totals: dict[str, Statistics] = {}
+        self._waiting: list[Sequence[Array]] = []
+        self._bytes = 0
+
+    def add(self, values: Sequence[Array]) -> None:
+        if self._waiting and [x.shape for x in values] != [x.shape for x in self._waiting[0]]:
+            self._flush()
+        self._waiting.append(values)
+        size = sum(value.nbytes for value in values)
+        self._bytes += size
+        if self._bytes + 4 * size > _WAITING_BYTES or len(self._waiting) == _WAITING_CALLS:
+            self._flush()
+
+    def total(self) -> dict[str, Statistics]:
+        self._flush()
+        return self._totals
+
+    def _flush(self) -> None:
+        for key, arrays in zip(self._axes, zip(*self._waiting, strict=True), strict=False):
+            stacked = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
+            new = Statistics.of(stacked, self._axes[key], self._ranges_only)
+            self._totals[key] = self._totals[key].merge(new) if key in self._totals else new
+        self._waiting, self._bytes = [], 0

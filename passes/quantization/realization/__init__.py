@@ -1,0 +1,1 @@
+"""From simulated quantization to integer operators."""

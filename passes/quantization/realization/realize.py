@@ -1,0 +1,178 @@
+"""Realize: turn a graph with simulated quantization into integer operators."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relayq import ops
+from relayq.ir import Array, Function, IRModule, Node, const, inherit, map_functions, require_module
+from relayq.ops import qnn
+from relayq.ops.simulation import simulated_dequantize
+from relayq.passes.quantization import markers
+from relayq.passes.quantization.attributes import INNER_SUMS
+from relayq.passes.quantization.config import QConfig, current_qconfig
+from relayq.passes.quantization.realization.accumulators import float_layer, round_to_fit
+from relayq.passes.quantization.realization.attention import with_coarse_attention
+from relayq.passes.quantization.realization.fixed_point import requantize
+from relayq.passes.quantization.realization.inner_names import InnerNames, named
+from relayq.passes.quantization.realization.integer_forms import realize_rule
+from relayq.passes.quantization.realization.values import UNLIMITED, Codes, Rows, Sum, Term, Value
+from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.traits import is_pointwise, variable_inputs
+
+
+class Realize:
+    """Rewrite what is marked to integer operators. Any mix of integer and float is accepted."""
+
+    def __init__(self, **options: Any) -> None:
+        self.config = current_qconfig().updated(**options)
+
+    def __call__(self, mod: IRModule) -> IRModule:
+        mod = require_module(mod)
+        realization = Realization(mod.main, self.config)
+        inner = {INNER_SUMS: realization.inner_sums} if realization.inner_sums else {}
+        mod = mod.with_main(realization.function).with_attrs(**inner)
+        return with_coarse_attention(mod) if self.config.adaptive else mod
+
+    def __repr__(self) -> str:
+        return "Realize()"
+
+
+class _Curve(NamedTuple):
+    """A tensor that is a function of one tensor's codes, with its value at each of them."""
+
+    codes: Node
+    values: Array
+
+
+class Realization:
+    """One function in integer form.
+
+    Inputs first, each node gets a `Value`. Sums stay pending until a reader asks for codes or
+    for floats, so that bias, residual, clamp and rescale become one `qnn.requantize`.
+    """
+
+    def __init__(self, annotated: Function, config: QConfig) -> None:
+        self.config = config
+        # The scales at which each annotated layer's weights were rounded in the end.
+        self.weight_scales: dict[Node, Array] = {}
+        self.inner_sums: list[tuple[str, str]] = []
+        self._readers, self._uses = annotated.readers, annotated.uses()
+        self._values: dict[Node, Value] = {param: param for param in annotated.params}
+        self._floats: dict[Node, Node] = {}
+        self._curves: dict[Node, _Curve] = {}
+        self._built = set(annotated.params)
+        with np.errstate(all="ignore"):
+            for node in annotated.nodes[len(annotated.params) :]:
+                self._visit(node)
+            self.function = annotated.with_outputs(list(map(self.as_float, annotated.outputs)))
+
+    def _visit(self, node: Node) -> None:
+        value = self._realized(node)
+        if isinstance(value, Codes):
+            value = Codes(self._adopt(value.node, node), value.grid)
+            steps = np.arange(256, dtype=np.float32) - value.grid.zero_point
+            self._curves[node] = _Curve(value.node, steps * np.float32(value.grid.scale))
+        elif node.op is not simulated_dequantize and (curve := self._curve(node)):
+            self._curves[node] = curve
+        self._values[node] = self._adopt(value, node) if isinstance(value, Node) else value
+        if isinstance(value, Sum) and self._uses[node] > 1:  # it must be computed only once
+            self._values[node] = self.as_float(node)
+
+    def _realized(self, node: Node) -> Value:
+        if grid := markers.grid_of(node):
+            return self.as_codes(node.inputs[0], grid)
+        if markers.marks_rows(node):
+            scale, zero_point = map(self.as_float, node.inputs[1:])
+            return Rows(self._adopt(scale.inputs[0][0], node), scale, zero_point)
+        if node.op is simulated_dequantize:
+            return self.as_float(node.inputs[0])
+        inputs = [self._values[operand] for operand in node.inputs]
+        marked = any(map(markers.weights_of, node.inputs))
+        rule = realize_rule.find(node.op)
+        if rule and (marked or not all(isinstance(value, Node) for value in inputs)):
+            value = rule(node, inputs, self)
+            if value is not None:
+                return value
+        node = node.with_inputs([self.as_float(operand) for operand in node.inputs])
+        return map_functions(node, lambda body: Realization(body, self.config).function)
+
+    def _curve(self, node: Node) -> _Curve | None:
+        curves = [self._curves.get(operand) for operand in variable_inputs(node)]
+        if not (curves and curves[0] and is_pointwise(node)):
+            return None
+        if any(curve is None or curve.codes is not curves[0].codes for curve in curves):
+            return None
+        operands = [x.value.ravel() if x.is_const else self._curves[x].values for x in node.inputs]
+        values = np.asarray(node.op.evaluate(*operands, **node.attrs), node.dtype)
+        return _Curve(curves[0].codes, values)
+
+    def next_grid(self, node: Node) -> Grid | None:
+        readers = self._readers[node]
+        return markers.grid_of(readers[0]) if len(readers) == self._uses[node] == 1 else None
+
+    def as_codes(self, node: Node, grid: Grid) -> Codes:
+        value = self._values[node]
+        if isinstance(value, Codes):
+            if value.grid == grid:
+                return value
+            value = Sum(terms=(Term.of(value),))
+        if isinstance(value, Sum) and not (
+            value.accumulator and isinstance(value.accumulator.data, Rows)
+        ):
+            codes, rounded = requantize(value, grid, self.config)
+            names = InnerNames.of(node, value, self._values)
+            codes = codes.with_inputs([names.on_layer(codes.inputs[0]), *codes.inputs[1:]])
+            if names.whole and node.name and value.gain is None:
+                self.inner_sums.append((names.whole, node.name))
+            if value.accumulator and rounded:
+                self.weight_scales[value.accumulator.layer] = rounded.scale
+        elif curve := self._curves.get(node):
+            codes = qnn.lookup(curve.codes, const(grid.encode(curve.values)))
+        else:
+            scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, "uint8")
+            codes = qnn.quantize(self.as_float(node), scale, zero_point, bounds=grid.bounds)
+        return Codes(self._adopt(codes, node), grid)
+
+    def as_float(self, node: Node) -> Node:
+        value = self._values[node]
+        if isinstance(value, Node):
+            return value
+        if node not in self._floats:
+            if isinstance(value, Rows):
+                zero_point = ops.cast(value.zero_point, dtype="int32")
+                centred = ops.cast(value.codes, dtype="int32") - zero_point
+                result = qnn.dequantize(centred, value.scale)
+            else:
+                total = value if isinstance(value, Sum) else Sum(terms=(Term.of(value),))
+                result = self._dequantized(total, InnerNames.of(node, total, self._values))
+            self._floats[node] = self._adopt(result, node)
+        return self._floats[node]
+
+    def _dequantized(self, total: Sum, names: InnerNames) -> Node:
+        parts = [
+            qnn.dequantize(term.node, const(term.scale, "float32"), zero_point=term.zero_point)
+            for term in total.terms
+        ]
+        if layer := total.accumulator:
+            rounded = round_to_fit(layer, layer.weights.scale, self.config)
+            self.weight_scales[layer.layer] = rounded.scale
+            parts.insert(0, names.on_layer(float_layer(layer, rounded, total.offset)))
+        elif total.offset.any():
+            parts.append(const(total.offset, "float32"))
+        result = named(functools.reduce(ops.add, parts), names.whole)
+        if total.limits == UNLIMITED:
+            return result
+        low, high = total.limits
+        return (
+            ops.relu(result)
+            if (low, high) == (0, np.inf)
+            else ops.clip(result, a_min=low, a_max=high)
+        )
+
+    def _adopt(self, result: Node, source: Node) -> Node:
+        """New nodes answer to the names of the tensor and the operation that they stand for."""
+        return inherit(result, source, self._built)

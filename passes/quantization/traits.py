@@ -1,0 +1,28 @@
+"""Questions about one node that every phase of quantization asks."""
+
+from relayq import ops
+from relayq.ir import Fusion, Node, Role, TensorType
+
+MOVES = (Role.SAME_SCALE, Role.JOIN)
+# Every result of these meets each weight once, so a zero point can be taken out at run time.
+TAKE_ROWS = (ops.dense, ops.conv)
+
+
+def is_float32(node: Node) -> bool:
+    return isinstance(node.type, TensorType) and node.dtype == "float32"
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.op.fusion is Fusion.ELEMENTWISE and node.op.pure
+
+
+def variable_inputs(node: Node) -> list[Node]:
+    return [operand for operand in node.inputs if not operand.is_const]
+
+
+def is_pointwise(node: Node) -> bool:
+    """Elementwise, with no constant that differs from one element to the next."""
+    return is_elementwise(node) and all(
+        operand.value.size == 1 if operand.is_const else operand.shape == node.shape
+        for operand in node.inputs
+    )
