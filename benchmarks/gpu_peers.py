@@ -9,46 +9,23 @@ from typing import Any
 
 import onnx
 import torch
-import transformers
 
 from benchmarks import export, zoo
 from benchmarks.contenders import Contenders
 from benchmarks.workloads import Feed, Runner
 
 Inputs = Mapping[str, torch.Tensor]
-_IMAGES = transformers.AutoModelForImageClassification
-_PRETRAINED = {
-    "resnet50": (_IMAGES, "microsoft/resnet-50"),
-    "vit": (_IMAGES, "google/vit-base-patch16-224"),
-    "minilm": (transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2"),
-    "distilbert": (
-        transformers.AutoModelForSequenceClassification,
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    ),
-}
 
 
 def on_gpu(feed: Feed) -> Inputs:
     return {name: torch.from_numpy(array).contiguous().cuda() for name, array in feed.items()}
 
 
-def network(name: str) -> torch.nn.Module:
-    """Only its time is measured, so its weights need not be the reference model's."""
-    if name == "resnet18":
-        return export.ResNet18()
-    if name == "mobilenetv2":
-        return _IMAGES.from_config(
-            transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
-        )
-    loader, repository = _PRETRAINED[name]
-    return loader.from_pretrained(repository)
-
-
 def pytorch(name: str, dtype: str, inputs: Inputs) -> Runner:
     """Channels-last, with cuDNN's fastest algorithms. Convolutional models replay as a graph."""
     torch.backends.cudnn.benchmark = True
     device, kind = next(iter(inputs.values())).device, getattr(torch, dtype)
-    model = network(name).eval().to(device, kind, memory_format=torch.channels_last)
+    model = export.untrained(name).eval().to(device, kind, memory_format=torch.channels_last)
     named = dict(inputs)
     images = (
         [named.pop("data").to(kind, memory_format=torch.channels_last)] if "data" in named else []

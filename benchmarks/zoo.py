@@ -32,9 +32,15 @@ class Unavailable(Exception):
     """A model or its data is not here. The message says how to get it."""
 
 
+def has_random_weights() -> bool:
+    """Where the model hub cannot be reached, the reference models can still be timed."""
+    return os.environ.get("RELAYQ_RANDOM_WEIGHTS", "0") not in ("", "0")
+
+
 def folder() -> Path:
     """Holds the exported models and the peers' quantized files."""
     path = Path(os.environ.get("RELAYQ_ZOO") or platformdirs.user_cache_path("relayq-zoo"))
+    path = path / "random" if has_random_weights() else path
     path.mkdir(parents=True, exist_ok=True)
     return path.resolve()
 
