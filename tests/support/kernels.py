@@ -1,8 +1,5 @@
 """Checks of compiled code against the reference interpreter."""
 
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 
@@ -11,6 +8,7 @@ from relayq.backend.targets import host_features
 from relayq.ir import Function, TensorType, const, free_vars, variable
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS
 from relayq.ops import qnn
+from support.guards import guard_pages
 
 TARGETS = [f"cpu:{isa.name}" for isa in INSTRUCTION_SETS if isa.required <= host_features()]
 # The best and the portable path are quick tests. Those between them run with the slow ones.
@@ -45,25 +43,15 @@ def rescaled(rng, sums, channel_shape, **attrs):
     return qnn.requantize(sums + bias, factor, shift, **attrs)
 
 
-def guarded(array, at_end):
-    """A copy that touches an unreadable page, so that a read outside it is a crash."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
-    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages - 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    start = len(memory) - mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def module_of(outputs):
     return relayq.IRModule.from_expr(Function(free_vars(outputs), outputs))
 
 
 def check(outputs, rng, target, feed=None, tolerance=2e-5):
-    """Integers must be equal. Floats must agree to `tolerance` of the largest finite result."""
+    """Integers must be equal. Floats must agree to `tolerance` of the largest finite result.
+
+    Every buffer lies against a guard page, so a kernel that leaves one ends the test run.
+    """
     mod = module_of(outputs)
     given = feed or {}
     feed = {
@@ -71,9 +59,10 @@ def check(outputs, rng, target, feed=None, tolerance=2e-5):
         for p in mod.main.params
     }
     expected = relayq.build(mod, target="reference").run(feed)
-    for threads, at_end in ((1, True), (3, False)):
-        model = relayq.build(mod, target=target, threads=threads)
-        actual = model.run({name: guarded(array, at_end) for name, array in feed.items()})
+    for threads in (1, 3):
+        with guard_pages():
+            model = relayq.build(mod, target=target, threads=threads)
+        actual = model.run(feed)
         for name, want in expected.items():
             got = actual[name]
             assert (got.shape, got.dtype) == (want.shape, want.dtype)
