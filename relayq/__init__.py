@@ -5,12 +5,10 @@ model = relayq.build(relayq.quantize(mod, params, dataset))
 """
 
 import importlib as _importlib
-import types as _types
+import typing as _typing
 
-from relayq import analysis, construct, data, export, extend, frontend, nn, transform
-from relayq.comparing import compare
+from relayq import analysis, construct, frontend, nn
 from relayq.construct import *  # noqa: F403 - Relay's constructors: var, add, reshape, ...
-from relayq.cutting import cut
 from relayq.errors import AccuracyWarning, Error, PerformanceWarning
 from relayq.ir import (
     Function,
@@ -22,11 +20,29 @@ from relayq.ir import (
     structural_equal,
 )
 from relayq.model import Model, build, create_executor
-from relayq.passes.quantization.config import current_qconfig, qconfig
-from relayq.passes.quantization.profiling.profile import Profile, load_profile
-from relayq.quantization import profile, quantize
-from relayq.report.layers import layers
 from relayq.storage import load, save
+
+# A process that only loads and runs a model does not wait for the rest.
+_LATE_MODULES = ("data", "export", "extend", "onnx_backend", "transform")
+_LATE_NAMES = {
+    "compare": "comparing",
+    "cut": "cutting",
+    "current_qconfig": "passes.quantization.config",
+    "qconfig": "passes.quantization.config",
+    "Profile": "passes.quantization.profiling.profile",
+    "load_profile": "passes.quantization.profiling.profile",
+    "profile": "quantization",
+    "quantize": "quantization",
+    "layers": "report.layers",
+}
+if _typing.TYPE_CHECKING:
+    from relayq import data, export, extend, transform
+    from relayq.comparing import compare
+    from relayq.cutting import cut
+    from relayq.passes.quantization.config import current_qconfig, qconfig
+    from relayq.passes.quantization.profiling.profile import Profile, load_profile
+    from relayq.quantization import profile, quantize
+    from relayq.report.layers import layers
 
 __all__ = [
     "AccuracyWarning",
@@ -64,7 +80,13 @@ __all__ = [
 __all__ += construct.__all__
 
 
-def __getattr__(name: str) -> _types.ModuleType:
-    if name == "onnx_backend":  # it needs `onnx`, which is slow to load
-        return _importlib.import_module("relayq.onnx_backend")
+def __getattr__(name: str) -> object:
+    if name in _LATE_MODULES:
+        return _importlib.import_module(f"relayq.{name}")
+    if name in _LATE_NAMES:
+        return getattr(_importlib.import_module(f"relayq.{_LATE_NAMES[name]}"), name)
     raise AttributeError(f"module 'relayq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATE_MODULES, *_LATE_NAMES})

@@ -11,10 +11,9 @@ from relayq.backend import compile_function
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, require_module
 from relayq.model import build
-from relayq.passes import quantization
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.bind import BindParams
-from relayq.passes.quantization import Realize as Realize
+from relayq.passes.quantization.annotation.annotate import Annotate as BareAnnotate
 from relayq.passes.quantization.annotation.annotate import require_float
 from relayq.passes.quantization.calibration.budget import (
     Budget,
@@ -22,6 +21,7 @@ from relayq.passes.quantization.calibration.budget import (
     SqnrBudget,
     meet_budget,
 )
+from relayq.passes.quantization.calibration.calibrate import Calibrate as BareCalibrate
 from relayq.passes.quantization.config import QConfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
@@ -31,13 +31,14 @@ from relayq.passes.quantization.profiling.naming import name_tensors
 from relayq.passes.quantization.profiling.observe import observe, rebatched, tensors_to_profile
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
+from relayq.passes.quantization.realization.realize import Realize as Realize
 from relayq.passes.quantization.running import Runner
 from relayq.passes.simplification import FoldConstant, Simplify
 
 _NO_BUDGET = dict.fromkeys(("min_sqnr_db", "metric", "max_drop"))
 
 
-class Annotate(quantization.Annotate):
+class Annotate(BareAnnotate):
     """Mark each place where a value is rounded. Tensors that were built by hand get names."""
 
     def __call__(self, mod: IRModule) -> IRModule:
@@ -48,7 +49,7 @@ class Annotate(quantization.Annotate):
         return super().__call__(named if is_safe else mod)
 
 
-class Calibrate(quantization.Calibrate):
+class Calibrate(BareCalibrate):
     """Give an annotated module its scales, from a dataset or from a profile."""
 
     def __init__(

@@ -7,7 +7,7 @@ import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal, substitute
 from relayq.ops import control, qnn
-from relayq.passes.quantization import Calibrate
+from relayq.passes.quantization.calibration.calibrate import Calibrate
 from support.graphs import module, weights
 from support.quantizing import (
     IMAGE,

@@ -5,7 +5,7 @@ import pytest
 
 import relayq
 from relayq import nn, ops
-from relayq.passes.quantization import Realize
+from relayq.passes.quantization.realization.realize import Realize
 from support.quantizing import agreement_db, calibrated, dataset, precisions
 
 OPTIONS = [

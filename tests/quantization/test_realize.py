@@ -7,7 +7,7 @@ import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
-from relayq.passes.quantization import Realize
+from relayq.passes.quantization.realization.realize import Realize
 from support.graphs import module, op_names, weights
 from support.hard_cases import Net
 from support.quantizing import (

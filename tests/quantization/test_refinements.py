@@ -7,12 +7,13 @@ import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
-from relayq.passes.quantization import Realize, markers
+from relayq.passes.quantization import markers
 from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.methods import layer_rows
 from relayq.passes.quantization.methods.error_feedback import round_with_feedback
 from relayq.passes.quantization.methods.standalone import Equalize, RoundWeights, Smooth
 from relayq.passes.quantization.profiling.profile import Sample
+from relayq.passes.quantization.realization.realize import Realize
 from support.quantizing import (
     agreement_db,
     calibrated,

@@ -5,7 +5,9 @@ import numpy as np
 import relayq
 from relayq import ops
 from relayq.ir import dims, verify
-from relayq.passes.quantization import Annotate, Calibrate, Realize
+from relayq.passes.quantization.annotation.annotate import Annotate
+from relayq.passes.quantization.calibration.calibrate import Calibrate
+from relayq.passes.quantization.realization.realize import Realize
 from support import sqnr_db
 from support.graphs import module, weights
 
