@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import inspect
-import uuid
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from relayq.ir import Function, Node, Op
@@ -30,12 +28,12 @@ class Instruction(NamedTuple):
     inputs: tuple[int, ...]
     attrs: tuple[tuple[str, Any], ...]
     dtype: str
-    source: str  # changes when the formula may have, so that cached code is not reused
+    source: str  # see `formula_tag`
 
     @staticmethod
     def of(node: Node, inputs: Sequence[int]) -> Instruction:
         attrs = tuple(sorted(node.attrs.items()))
-        source = source_digest(node.op.formula or node.op.evaluate)
+        source = formula_tag(node.op.formula or node.op.evaluate)
         return Instruction(node.op, tuple(inputs), attrs, node.dtype, source)
 
     def apply(self, m: Any, inputs: Sequence[Any]) -> Any:
@@ -83,13 +81,20 @@ class Epilogue:
 
 
 @functools.cache
-def source_digest(formula: Callable[..., Any]) -> str:
-    """Of the file that a formula was written in."""
-    try:
-        source = Path(inspect.getfile(formula)).read_bytes()
-    except (OSError, TypeError):  # typed at a prompt: nothing to compare with next time
-        source = uuid.uuid4().bytes
-    return hashlib.sha256(source).hexdigest()
+def formula_tag(formula: Callable[..., Any]) -> str:
+    """What a kernel's `Code` says of a formula, so that cached code is never another's.
+
+    relayq's own sources are in every key. A user's formula may read any file, setting or closure,
+    so it is like no other, until `untagged` is given the code that it emits.
+    """
+    is_own = (getattr(formula, "__module__", None) or "").startswith("relayq.")
+    return "" if is_own else f"<formula {os.urandom(16).hex()}>"
+
+
+def untagged(description: str, emitted: Callable[[], str]) -> str:
+    """A code's `repr`, in a form that holds in other processes too."""
+    plain, tags = re.subn(r"<formula \w+>", "", description)
+    return plain + emitted() if tags else plain
 
 
 def tables_of(node: Node) -> tuple[Node, ...]:

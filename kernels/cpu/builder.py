@@ -50,6 +50,12 @@ class Builder:
         self.status = Variable(self.constant(0))
         self._words_read = 0
 
+    @staticmethod
+    def for_trial(isa: Isa) -> Builder:
+        """For code that is looked at, and never compiled."""
+        function = ir.Function(ir.Module(), ir.FunctionType(_I64, [_I64] * 4), "trial")
+        return Builder(ir.IRBuilder(function.append_basic_block()), function.args, isa)
+
     def arguments(self, record: type[Record]) -> Record:
         """Read the next of a kernel's arguments, as the fields of a named tuple."""
         fields = typing.get_type_hints(record, include_extras=True).values()

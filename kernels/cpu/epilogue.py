@@ -6,12 +6,10 @@ import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from llvmlite import ir
-
 from relayq.ir import Node
 from relayq.kernels.common.epilogue import Epilogue, Instruction, tables_of
 from relayq.kernels.common.strided import Strided
-from relayq.kernels.common.values import Value, bytes_of, concatenate, llvm_type
+from relayq.kernels.common.values import Value, bytes_of, concatenate
 from relayq.kernels.cpu.builder import Builder, Index
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.vector_math import VectorMath
@@ -27,9 +25,7 @@ def has_vector_form(node: Node, isa: Isa) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _can_emit(instruction: Instruction, dtypes: tuple[str, ...], tables: int, isa: Isa) -> bool:
-    word = llvm_type("int64")
-    function = ir.Function(ir.Module(), ir.FunctionType(word, [word] * 4), "trial")
-    v = Builder(ir.IRBuilder(function.append_basic_block()), function.args, isa)
+    v = Builder.for_trial(isa)
     try:
         inputs = [v.load(v.task, dtype, isa.lanes) for dtype in dtypes] + [v.task] * tables
         return bool(instruction.apply(VectorMath(v), inputs).dtype == instruction.dtype)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from relayq import ops
 from relayq.ir import Node, Op
 from relayq.ir.types import require
-from relayq.kernels.common.epilogue import Epilogue, source_digest
+from relayq.kernels.common.epilogue import Epilogue, formula_tag
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.common.values import Value, concatenate
@@ -125,7 +125,7 @@ class Rowwise(Kernel):
     def prepare(self) -> None:
         op, dtype = self.anchor.op, self.anchor.inputs[0].dtype
         attrs = tuple(item for item in sorted(self.anchor.attrs.items()) if item[0] != "axis")
-        self.code = RowwiseCode(op, attrs, dtype, source_digest(_FORMULAS[op]), self.epilogue)
+        self.code = RowwiseCode(op, attrs, dtype, formula_tag(_FORMULAS[op]), self.epilogue)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.inputs[0].shape

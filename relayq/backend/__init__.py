@@ -13,8 +13,8 @@ from relayq.backend.targets import CUDA, REFERENCE, instruction_set
 from relayq.errors import Error
 from relayq.ir import Array, Function
 from relayq.ops import interpret
-from relayq.runtime import system
 from relayq.runtime.abi import MAX_THREADS
+from relayq.runtime.cores import usable_cores
 from relayq.runtime.executor import INTERPRETER, StepTime
 
 __all__ = ["CUDA", "REFERENCE", "Runnable", "compile_function"]
@@ -32,7 +32,7 @@ def compile_function(
     function: Function, target: str = "cpu", threads: int | None = None
 ) -> Runnable:
     if threads is None:
-        threads = min(system.usable_cores(), MAX_THREADS)
+        threads = min(usable_cores(), MAX_THREADS)
     is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
     if not is_count or not 1 <= threads <= MAX_THREADS:
         raise Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")

@@ -1,60 +1,85 @@
-"""Kernels as object files on disk, so that each is compiled once on a machine.
+"""Compiled kernels on disk, so that each is compiled once on a machine.
 
-A file holds an object followed by its SHA-256. Its name is a digest of everything that the
-object depends on. A cache that is damaged or cannot be written only costs a compilation.
+A file holds an object, then the SHA-256 of its name and that object. A cache that is damaged,
+full or read-only costs a compilation and nothing else.
 """
 
 import contextlib
 import functools
 import hashlib
-import inspect
+import importlib.util
 import os
-import tempfile
-import threading
-from collections.abc import Callable
+import platform
+import re
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import llvmlite
-import llvmlite.binding as llvm
 
+from relayq.errors import Error
 from relayq.kernels import common, cpu
-from relayq.kernels.cpu.isa import Isa
-from relayq.kernels.cpu.kernel import Code
-from relayq.ops import cells, qnn, recurrent
-from relayq.runtime import abi, loader, system
+from relayq.runtime import system
+
+DEFAULT_LIMIT_MB = 128
+# Held by all that enters Numba or LLVM, whose own locks would not survive `fork`.
+COMPILING = system.lock_that_delays_fork()
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_lock = threading.Lock()
+# The folder may be one of the user's own, so nothing else in it is counted or deleted.
+_OUR_FILE = re.compile(r"relayq_\w+_[0-9a-f]{32}\.\w+(\.\w+\.partial)?")
 
 
-def kernel_symbol(code: Code, isa: Isa) -> str:
-    digest = hashlib.sha256(f"{generator_digest()} {isa!r} {code!r}".encode()).hexdigest()
+def entry_name(code: object, *dependencies: object) -> str:
+    """A symbol, and the stem of a file, that changes with any of the dependencies."""
+    digest = hashlib.sha256(repr(dependencies).encode()).hexdigest()
     return f"relayq_{type(code).__name__}_{digest[:32]}"
 
 
-def kernel_object(code: Code, isa: Isa) -> bytes:
-    symbol = kernel_symbol(code, isa)
-    return stored(f"{symbol}.o", lambda: _compile(code, isa, symbol))
+def generator_sources() -> list[Path]:
+    """Every file that has a say in the machine code, with the one that holds Numba's version."""
+    package = Path(__file__).parents[1]
+    folders = (package / "ir", package / "ops", Path(common.__path__[0]), Path(cpu.__path__[0]))
+    files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    files += (package / "runtime" / f"{name}.py" for name in ("abi", "program", "views"))
+    if (numba := importlib.util.find_spec("numba")) and numba.origin:
+        files += Path(numba.origin).parent.glob("_version.py")
+    return [*files, package / "backend" / "compiler.py"]
 
 
-def load_kernel(code: Code, isa: Isa) -> str:
-    """Make sure that the code is linked into this process, and give its symbol."""
-    symbol = kernel_symbol(code, isa)
-    with _lock:
-        if not loader.is_loaded(symbol):
-            loader.load(symbol, kernel_object(code, isa))
-    return symbol
+@functools.cache
+def generator_digest() -> str:
+    digest = hashlib.sha256(f"{llvmlite.__version__} {sys.platform} {platform.machine()}".encode())
+    for path in generator_sources():
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# Taken now: after an upgrade beneath a running process, the files are no longer what it runs.
+generator_digest()
 
 
 def stored(name: str, make: Callable[[], bytes]) -> bytes:
-    path = system.cache_folder() / name
-    return _read(path) or _write(path, make())
+    path, limit = system.cache_folder() / name, _limit_bytes()
+    if image := _read(path):
+        return image
+    with COMPILING:
+        image = make()
+    with contextlib.suppress(OSError):
+        _write(path, image)
+        _trim(path.parent, limit)
+    return image
 
 
-def _compile(code: Code, isa: Isa, symbol: str) -> bytes:
-    from relayq.backend.compiler import compile_object  # noqa: PLC0415 - Numba is slow to import
+def _limit_bytes() -> float:
+    text = os.environ.get("RELAYQ_CACHE_MB") or str(DEFAULT_LIMIT_MB)
+    if not re.fullmatch(r"\d+(\.\d+)?", text):
+        raise Error(f"RELAYQ_CACHE_MB must be a number of megabytes, not {text!r}")
+    return float(text) * 2**20
 
-    return compile_object(code, isa, symbol)
+
+def _digest(path: Path, image: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + image).digest()
 
 
 def _read(path: Path) -> bytes | None:
@@ -62,26 +87,34 @@ def _read(path: Path) -> bytes | None:
         contents = path.read_bytes()
     except OSError:
         return None
-    image, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
-    return image if hashlib.sha256(image).digest() == digest else None
-
-
-def _write(path: Path, image: bytes) -> bytes:
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = Path(folder, path.name)
-            partial.write_bytes(image + hashlib.sha256(image).digest())
-            os.replace(partial, path)
-    return image
+        os.utime(path)  # its time is that of its last use
+    image, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
+    return image if _digest(path, image) == digest else None
 
 
-@functools.cache
-def generator_digest() -> str:
-    """Changes with any source that generates code, so that a stale object is never found."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    generators = (p for m in (common, cpu) for p in sorted(Path(m.__path__[0]).glob("*.py")))
-    shared = (Path(inspect.getfile(module)) for module in (abi, cells, qnn, recurrent))
-    for path in (*generators, *shared, Path(__file__).with_name("compiler.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _write(path: Path, image: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_bytes(image + _digest(path, image))
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _trim(folder: Path, limit: float) -> None:
+    """Keep the files that were used last."""
+    total = 0
+    for _, size, path in sorted(_files(folder), reverse=True):
+        total += size
+        if total > limit:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _files(folder: Path) -> Iterator[tuple[int, int, str]]:
+    for entry in list(os.scandir(folder)):
+        if _OUR_FILE.fullmatch(entry.name):
+            with contextlib.suppress(OSError):  # another process has just deleted it
+                yield entry.stat().st_mtime_ns, entry.stat().st_size, entry.path

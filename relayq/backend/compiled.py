@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import threading
 import time
 from collections.abc import Hashable, Sequence
 
@@ -17,12 +16,14 @@ from relayq.ops.interpreter import KnownSizes, bind_sizes, run_nodes
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.lowering import ComputeUsedRows, ConvertLayout, FuseOps, LowerRescales
 from relayq.passes.simplification import EliminateCommonSubexpr, FoldConstant, Simplify
+from relayq.runtime import system
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.executor import INTERPRETER, StepTime
 
 # A plan is the table of steps for one set of sizes. It holds no weights and no arena.
 MAX_PLANS, MAX_PLAN_BYTES = 256, 64 << 20
 _STEP_BYTES = 4096  # about what the Python objects of one step take
+_plans_lock = system.lock_that_delays_fork()
 
 
 def lower(function: Function, device: Device) -> Function:
@@ -53,7 +54,6 @@ class NativeStage:
         self._types = [param.tensor for param in function.params]
         self._plans: collections.OrderedDict[Hashable, tuple[Plan, int]]
         self._plans = collections.OrderedDict()
-        self._lock = threading.Lock()
 
     def __call__(
         self, arrays: Sequence[Array], sizes: KnownSizes, times: list[StepTime] | None
@@ -62,7 +62,7 @@ class NativeStage:
 
     def plan(self, arrays: Sequence[Array], sizes: KnownSizes) -> Plan:
         key = (*[array.shape for array in arrays], *sizes.items())
-        with self._lock:
+        with _plans_lock:
             if key in self._plans:
                 self._plans.move_to_end(key)
                 return self._plans[key][0]
@@ -73,7 +73,7 @@ class NativeStage:
             self._device.link(program),
             program.table_bytes + _STEP_BYTES * len(program.steps),
         )
-        with self._lock:
+        with _plans_lock:
             kept = sum(nbytes for _, nbytes in self._plans.values())
             while self._plans and (len(self._plans) >= MAX_PLANS or kept + size > MAX_PLAN_BYTES):
                 _, (_, nbytes) = self._plans.popitem(last=False)

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from relayq.backend.cache import load_kernel
 from relayq.backend.device import Plan
+from relayq.backend.objects import load_kernel
 from relayq.ir import Array, Node
 from relayq.kernels.common.kernel import Code, Kernel, Launch
 from relayq.kernels.cpu.catalog import kernel_for

@@ -1,22 +1,11 @@
 """What a target's name means on this machine."""
 
-import functools
-
-import llvmlite.binding as llvm
-
 from relayq.errors import Error, suggest
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
+from relayq.runtime.features import host_features
 
 CUDA, REFERENCE = "cuda", "reference"
 TARGETS = ("cpu", *(f"cpu:{isa.name}" for isa in INSTRUCTION_SETS), CUDA, REFERENCE)
-
-
-@functools.cache
-def host_features() -> frozenset[str]:
-    try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot tell on every system; the portable path needs none
-        return frozenset()
 
 
 def instruction_set(target: str) -> Isa:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 from relayq.errors import Error, suggest
+from relayq.ir.lazy import cached_property
 from relayq.ir.node import VAR, Attrs, Node, freeze
 from relayq.ir.types import TensorType, require
 

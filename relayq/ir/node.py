@@ -6,7 +6,6 @@ import enum
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from relayq.errors import Error, suggest
 from relayq.ir.dims import Dim, Shape
+from relayq.ir.lazy import cached_property
 from relayq.ir.types import Array, TensorType, Type, as_dtype, require
 
 Attrs: TypeAlias = Mapping[str, Any]

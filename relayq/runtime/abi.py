@@ -30,7 +30,7 @@ class StepField(enum.IntEnum):
 
 class PoolField(enum.IntEnum):
     THREADS = 0  # how many take part in the running program; 0 when there is none
-    YIELD = 1  # `system.yield_function()`
+    YIELD = 1  # a C function that offers the core to another thread, or 0
     STEP = LINE_WORDS
     BASES = LINE_WORDS + 1
     DONE = 2 * LINE_WORDS

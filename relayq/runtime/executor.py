@@ -11,8 +11,8 @@ import numpy as np
 
 from relayq.errors import Error
 from relayq.ir import Array, fixed
-from relayq.runtime import abi, loader
-from relayq.runtime.program import Argument, Program, Step, Storage, aligned_bytes
+from relayq.runtime import loader, table
+from relayq.runtime.program import Buffer, Program, Step, aligned_bytes
 from relayq.runtime.threads import POOL, NativeFunction
 
 INTERPRETER = "interpreter"
@@ -26,38 +26,18 @@ class StepTime(NamedTuple):
 
 
 class Linked:
-    """A program as the table that the native step loop walks. A zero word ends a table."""
+    """A program's table, with the addresses that its kernels and constants have in this process."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.results = [(fixed(kind.shape), np.dtype(kind.dtype)) for kind in program.outputs]
-        self.bases = ctypes.c_int64 * (
-            abi.FIRST_ARRAY_REGION + len(program.inputs) + len(program.outputs)
-        )
-        self.records = [self._record(step) for step in program.steps]
-        self.table = _table(self.records)
+        self.bases = ctypes.c_int64 * table.region_count(program)
+        self.table = table.joined(self.records())
         self.address = self.table.ctypes.data
         self.is_parallel = any(step.tasks > 1 for step in program.steps)
 
-    def _record(self, step: Step) -> list[int]:
-        if step.tasks > abi.MAX_TASKS:
-            raise Error(f"{step.label!r} is too large to run: use a smaller batch")
-        length = (abi.StepField.ARGUMENTS + len(step.arguments)) * abi.WORD
-        head = [loader.address_of(step.kernel), step.tasks, length]
-        return head + [self._word(argument) for argument in step.arguments]
-
-    def _word(self, argument: Argument) -> int:
-        if isinstance(argument, int):
-            return argument
-        buffer, offset = argument
-        if buffer.data is not None:
-            return int(buffer.data.ctypes.data) + offset
-        if buffer.storage is Storage.ARENA:
-            region, offset = abi.ARENA_REGION, offset + self.program.arena_offsets[buffer]
-        else:
-            earlier = len(self.program.inputs) if buffer.storage is Storage.OUTPUT else 0
-            region = abi.FIRST_ARRAY_REGION + earlier + buffer.index
-        return region << abi.REGION_SHIFT | offset
+    def records(self) -> list[list[int]]:
+        return table.records(self.program, loader.address_of, _constant_address)
 
 
 class Executor:
@@ -99,13 +79,13 @@ class Executor:
         memory = aligned_bytes(size)
         return memory, memory.ctypes.data
 
-    def _call(self, table: int, bases: int, threads: int, steps: Sequence[Step]) -> None:
-        if failed := POOL.run(self._step_loop, self._worker_loop, table, bases, threads):
+    def _call(self, words: int, bases: int, threads: int, steps: Sequence[Step]) -> None:
+        if failed := POOL.run(self._step_loop, self._worker_loop, words, bases, threads):
             raise Error(f"at {steps[failed - 1].label!r}: {steps[failed - 1].failure}")
 
     def _timed(self, linked: Linked, bases: int, threads: int) -> Iterator[StepTime]:
-        tables = [_table([record]) for record in linked.records]
-        addresses = [table.ctypes.data for table in tables]
+        tables = [table.joined([record]) for record in linked.records()]
+        addresses = [words.ctypes.data for words in tables]
         marks = [time.perf_counter()]
         for step, address in zip(linked.program.steps, addresses, strict=True):
             self._call(address, bases, threads, (step,))
@@ -114,8 +94,9 @@ class Executor:
             yield StepTime(step.label, step.description, end - start, step.macs)
 
 
-def _table(records: Sequence[list[int]]) -> Array:
-    return np.array([word for record in records for word in record] + [0], np.int64)
+def _constant_address(buffer: Buffer) -> int:
+    assert buffer.data is not None
+    return int(buffer.data.ctypes.data)
 
 
 def _address(array: Array) -> int:

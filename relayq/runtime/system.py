@@ -1,37 +1,76 @@
-"""All that depends on the operating system. Each function has a portable default."""
+"""What depends on the operating system: folders, native code and `fork`."""
 
-import contextlib
+from __future__ import annotations
+
 import ctypes
-import math
+
+# Its own handler for `fork` takes a lock that Numba needs. Imported first, it waits after ours.
+import logging  # noqa: F401
+import mmap
 import os
+import platform
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-import platformdirs
+from relayq.errors import Error
+
+T = TypeVar("T")
+
+IS_LINUX_ON_X86 = sys.platform == "linux" and platform.machine() == "x86_64"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("RELAYQ_CACHE_DIR") or platformdirs.user_cache_dir("relayq"))
+    if chosen := os.environ.get("RELAYQ_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # noqa: PLC0415 - only if it is needed
+
+    return platformdirs.user_cache_path("relayq")
 
 
-def usable_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
-
-
-def yield_function() -> int:
-    """The address of a C function that offers the core to another thread, or 0."""
+def c_function(name: str) -> int:
+    """The address of a function of the C library, or 0."""
     try:
-        return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+        return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
     except (OSError, AttributeError, TypeError):
         return 0
+
+
+def executable_copy(code: bytes | bytearray) -> int:
+    """The address of pages that hold this code, and can no longer be written. For POSIX."""
+    pages = keep_forever(mmap.mmap(-1, len(code), mmap.MAP_PRIVATE))
+    pages[:] = code
+    address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    protect, access = ctypes.CDLL(None, use_errno=True).mprotect, mmap.PROT_READ | mmap.PROT_EXEC
+    if protect(ctypes.c_void_p(address), ctypes.c_size_t(len(code)), access):
+        raise Error(
+            f"the system does not let this process run generated code "
+            f"({os.strerror(ctypes.get_errno())}); use target='reference', or a C bundle"
+        )
+    return address
+
+
+def keep_forever(owner: T) -> T:
+    """A worker may still be spinning in native code while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return owner
 
 
 def after_fork(reset: Callable[[], None]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
+
+
+def lock_that_delays_fork() -> threading.RLock:
+    """`fork` waits for it, so no child finds it held, or what it guards half changed.
+
+    It is never freed: make one for a module, not for an object.
+    """
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock

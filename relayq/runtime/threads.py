@@ -4,6 +4,7 @@ Workers are Python threads that spend their time in native code, without the GIL
 has found nothing to do for a moment it returns, and the worker sleeps on an ordinary event.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -23,6 +24,7 @@ class _Worker(threading.Thread):
         super().__init__(name=f"relayq-{slot}", daemon=True)
         self._work = functools.partial(work, state, slot, 0, 0)
         self.wanted = threading.Event()
+        self.start()
 
     def run(self) -> None:
         while self.wanted.wait():
@@ -39,10 +41,9 @@ class ThreadPool:
     def _reset(self) -> None:
         self._state = aligned_bytes((PoolField.CLAIMS + MAX_THREADS * LINE_WORDS) * WORD)
         self._state[:] = 0
-        self._state.view(np.int64)[PoolField.YIELD] = system.yield_function()
+        self._state.view(np.int64)[PoolField.YIELD] = system.c_function("sched_yield")
         self._address = self._state.ctypes.data
-        # Workers may spin on the state until the process ends.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
+        system.keep_forever(self._state)
         self._workers: list[_Worker] = []
         self._in_use = threading.Lock()
 
@@ -58,15 +59,20 @@ class ThreadPool:
         if threads == 1 or not self._in_use.acquire(blocking=False):
             return run(steps, bases, 0, 1)
         try:
-            while len(self._workers) < threads - 1:
-                self._workers.append(_Worker(work, self._address, len(self._workers) + 1))
-                self._workers[-1].start()
+            if len(self._workers) < threads - 1:
+                self._grow(work, threads - 1)
             for worker in self._workers[: threads - 1]:
                 if not worker.wanted.is_set():
                     worker.wanted.set()
             return run(steps, bases, self._address, threads)
         finally:
             self._in_use.release()
+
+    def _grow(self, work: Callable[..., int], count: int) -> None:
+        # At a limit on threads, or while the interpreter exits, those that exist do all the tasks.
+        with contextlib.suppress(RuntimeError):
+            while len(self._workers) < count:
+                self._workers.append(_Worker(work, self._address, len(self._workers) + 1))
 
 
 POOL = ThreadPool()

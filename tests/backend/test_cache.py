@@ -1,54 +1,174 @@
-"""The kernel cache, seen from fresh processes."""
+"""The kernel cache: its files, its keys, and fresh processes that share it."""
 
+import concurrent.futures
+import errno
 import os
+import resource
 import shutil
 import subprocess
-import sys
+from pathlib import Path
 
+import numba._version
 import pytest
 
+from relayq import Error
+from relayq.backend import cache
 from support import REPOSITORY
+from support.project import run_python
 
 JOB = """
 import sys, relayq
 mod = relayq.parse("def @main(%x: float32[3]) { return exp(nn.relu(%x)) }")
 print(relayq.build(mod)([-1, 0, 1]).round(3), "numba" in sys.modules)
 """
+# The factor is in neither the formula's code nor its file.
+OWN_OPERATOR = """
+import os, sys, relayq
+def scaling(factor):
+    return relayq.extend.elementwise("scale", lambda m, x: x * factor, lambda x: x)
+scale = scaling(float(os.environ["FACTOR"]))
+model = relayq.build(relayq.IRModule.from_expr(scale(relayq.var("x", shape=(1,)))))
+print(model([1]).item(), "numba" in sys.modules)
+"""
 
 
-def run(cache):
+def run(folder):
     """Whether the job had to compile."""
-    environment = {**os.environ, "RELAYQ_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-c", JOB]
-    output = subprocess.check_output(command, env=environment, cwd=REPOSITORY, text=True)
-    result, compiled = output.rsplit(maxsplit=1)
+    result, compiled = run_python("-c", JOB, RELAYQ_CACHE_DIR=folder).rsplit(maxsplit=1)
     assert result == "[1.    1.    2.718]"
     return compiled == "True"
 
 
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("kernels")
-    assert run(cache)
-    return cache
+    """Filled by two processes at once."""
+    folder = tmp_path_factory.mktemp("kernels")
+    with concurrent.futures.ThreadPoolExecutor(2) as both:
+        assert any(list(both.map(run, [folder] * 2)))
+    return folder
 
 
-def test_a_second_process_compiles_nothing(warm):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELAYQ_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def name_of(key):
+    return f"{cache.entry_name(None, key)}.o"
+
+
+def is_made(key):
+    """Whether the cache lacked the entry. Either way it must give the right one."""
+    image, calls = f"{key:<1000}".encode(), []
+    assert cache.stored(name_of(key), lambda: calls.append(key) or image) == image
+    return bool(calls)
+
+
+def test_a_later_process_compiles_nothing(warm):
     assert not run(warm)
+    assert {path.suffix for path in warm.iterdir()} == {".o"}
 
 
 def test_damaged_objects_are_compiled_again(warm, tmp_path):
-    cache = shutil.copytree(warm, tmp_path / "kernels")
-    truncated, flipped, *_ = sorted(cache.iterdir())
+    folder = shutil.copytree(warm, tmp_path / "kernels")
+    truncated, flipped, *_ = sorted(folder.iterdir())
     truncated.write_bytes(truncated.read_bytes()[:100])
     flipped.write_bytes(bytes(byte ^ (i == 99) for i, byte in enumerate(flipped.read_bytes())))
-    assert run(cache)
-    assert not run(cache)
+    assert run(folder)
+    assert not run(folder)
 
 
-def test_a_cache_that_cannot_be_written_is_no_error(tmp_path):
+@pytest.mark.parametrize("length", [0, 1, 32, 1000, 1031])
+def test_a_file_cut_at_any_length_is_made_again(folder, length):
+    assert is_made("a")
+    os.truncate(folder / name_of("a"), length)
+    assert [is_made("a"), is_made("a")] == [True, False]
+
+
+def test_a_sound_file_under_another_name_is_not_used(folder):
+    assert is_made("old")
+    (folder / name_of("old")).rename(folder / name_of("new"))
+    assert is_made("new")
+
+
+def test_a_read_only_cache_is_still_read(folder, monkeypatch):
+    def refuse(*arguments):  # permissions would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    assert is_made("a")
+    for owner, name in ((os, "utime"), (os, "unlink"), (Path, "write_bytes")):
+        monkeypatch.setattr(owner, name, refuse)
+    assert [is_made(key) for key in "abb"] == [False, True, True]
+
+
+def test_a_write_that_runs_out_of_room_leaves_nothing(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        made = is_made("a")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert made
+    assert list(folder.iterdir()) == []
+
+
+def test_beyond_its_limit_the_cache_drops_what_was_used_longest_ago(folder, monkeypatch):
+    monkeypatch.setenv("RELAYQ_CACHE_MB", "0.003")  # three entries
+    users_own, abandoned = folder / "relayq_model.o", folder / f"{name_of('z')}.0123.partial"
+    for age, key in enumerate("cba", 1):
+        assert is_made(key)
+        os.utime(folder / name_of(key), (100 - age, 100 - age))
+    for path in (users_own, abandoned):
+        path.write_bytes(bytes(5000))
+        os.utime(path, (0, 0))
+    assert [is_made("a"), is_made("d")] == [False, True]
+    assert {path.name for path in folder.iterdir()} == {users_own.name, *map(name_of, "acd")}
+
+
+@pytest.mark.parametrize("limit", ["1 GB", "-1", "nan"])
+def test_a_limit_that_is_no_number_is_refused(folder, monkeypatch, limit):
+    monkeypatch.setenv("RELAYQ_CACHE_MB", limit)
+    with pytest.raises(Error, match="RELAYQ_CACHE_MB"):
+        is_made("a")
+
+
+def test_the_key_covers_all_that_generators_import_and_numba():
+    listing = """
+import sys, types
+sys.modules["relayq"] = package = types.ModuleType("relayq")  # without all that it imports
+package.__path__ = ["relayq"]
+import relayq.kernels.cpu.catalog, relayq.kernels.cpu.scheduler
+print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq.")), sep="\\n")
+"""
+    imported = {(REPOSITORY / line).resolve() for line in run_python("-c", listing).splitlines()}
+    covered = {path.resolve() for path in cache.generator_sources()}
+    left_out = {path.relative_to(REPOSITORY).as_posix() for path in imported - covered}
+    emit_nothing = {"relayq/errors.py", "relayq/runtime/__init__.py", "relayq/runtime/files.py"}
+    assert left_out - {"None"} == emit_nothing
+    assert Path(numba._version.__file__).resolve() in covered
+
+
+def test_a_changed_source_changes_the_key(tmp_path, monkeypatch):
+    source, digests = tmp_path / "formulas.py", set()
+    monkeypatch.setattr(cache, "generator_sources", lambda: [source])
+    for text in ("x + 1", "x + 2", "x + 1"):
+        source.write_text(text)
+        digests.add(cache.generator_digest.__wrapped__())
+    assert len(digests) == 2
+
+
+def test_a_users_operator_is_known_by_what_it_computes(warm, tmp_path):
+    folder = shutil.copytree(warm, tmp_path / "kernels")
+    (script := tmp_path / "job.py").write_text(OWN_OPERATOR)
+    printed = [run_python(script, RELAYQ_CACHE_DIR=folder, FACTOR=n).strip() for n in (2, 3, 2)]
+    assert printed == ["2.0 True", "3.0 True", "2.0 False"]
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    assert run(tmp_path / "file" / "kernels")
+    monkeypatch.setenv("RELAYQ_CACHE_DIR", str(tmp_path / "file" / "kernels"))
+    assert [is_made("a"), is_made("a")] == [True, True]
 
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs binutils")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.backend.targets import host_features
 from relayq.ir import Function, TensorType, const, free_vars, variable
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS
 from relayq.ops import qnn
+from relayq.runtime.features import host_features
 from support.guards import guard_pages
 
 TARGETS = [f"cpu:{isa.name}" for isa in INSTRUCTION_SETS if isa.required <= host_features()]

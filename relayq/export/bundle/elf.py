@@ -3,47 +3,26 @@
 from __future__ import annotations
 
 import enum
-import struct
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from relayq.errors import Error
+from relayq.runtime import elf
 from relayq.runtime.program import ALIGNMENT
-
-_IDENTITY = b"\x7fELF\x02\x01\x01"  # 64 bits, little-endian, version 1
-_FILE = struct.Struct("<16sHHIQQQIHHHHHH")
-_SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
-_RELOCATION = struct.Struct("<QIIq")
 
 # Each architecture's number, and that of its relocation for a whole address.
 _MACHINES = {"x86_64": (62, 1), "aarch64": (183, 257)}
 _RELOCATABLE = 1
-_PROGBITS, _SYMTAB, _STRTAB, _RELA, _NOBITS = 1, 2, 3, 4, 8
-_WRITE, _ALLOC, _EXECUTE, _INFO_LINK = 1, 2, 4, 0x40
 _NO_TYPE, _OBJECT, _FUNCTION = 0, 1, 2
 _GLOBAL = 0x10
 
 
 class Section(enum.Enum):
-    CODE = (".text", _ALLOC | _EXECUTE)
-    CONSTANTS = (".rodata", _ALLOC)
-    ADDRESSES = (".data.rel.ro", _ALLOC | _WRITE)  # read-only once the program is loaded
-    VARIABLES = (".data", _ALLOC | _WRITE)
-
-
-class _Header(NamedTuple):
-    name: int
-    kind: int
-    flags: int = 0
-    address: int = 0
-    offset: int = 0
-    size: int = 0
-    link: int = 0
-    info: int = 0
-    alignment: int = 1
-    entry_size: int = 0
+    CODE = (".text", elf.ALLOC | elf.EXECUTE)
+    CONSTANTS = (".rodata", elf.ALLOC)
+    ADDRESSES = (".data.rel.ro", elf.ALLOC | elf.WRITE)  # read-only once the program is loaded
+    VARIABLES = (".data", elf.ALLOC | elf.WRITE)
 
 
 @dataclass(eq=False)
@@ -99,49 +78,32 @@ class ObjectFile:
         )
 
     def add(self, image: bytes) -> None:
-        """Take in an object from LLVM, but for its unwind tables: nothing throws through it."""
-        if not image.startswith(_IDENTITY):
+        """Take in an object from LLVM."""
+        if not image.startswith(elf.IDENTITY):
             raise Error("a bundle is an ELF object: make it on Linux")
-        *_, start, _, _, _, _, _, count, names = _FILE.unpack_from(image)
-        table = image[start : start + count * _SECTION.size]
-        headers = [_Header(*fields) for fields in _SECTION.iter_unpack(table)]
-
-        def body(header: _Header) -> bytes:
-            stored = image[header.offset : header.offset + header.size]
-            return bytes(header.size) if header.kind == _NOBITS else stored
-
+        parts, listed = elf.read(image)
         places: dict[int, tuple[Section, int]] = {}
-        for index, header in enumerate(headers):
-            if header.flags & _ALLOC and _text(body(headers[names]), header.name) != ".eh_frame":
-                section = _section_for(header.flags)
-                offset = self._sections[section].append(body(header), header.alignment)
-                places[index] = section, offset
-        [listing] = [header for header in headers if header.kind == _SYMTAB]
-        symbols = self._add_symbols(body(listing), body(headers[listing.link]), places)
-        for header in headers:
-            if header.kind == _RELA and header.info in places:
-                section, base = places[header.info]
-                self._sections[section].relocations += (
-                    _Relocation(base + offset, kind, symbols[index], addend)
-                    for offset, kind, index, addend in _RELOCATION.iter_unpack(body(header))
-                )
+        for number, part in parts.items():
+            section = _section_for(part.flags)
+            places[number] = section, self._sections[section].append(part.data, part.alignment)
+        symbols = [self._add_symbol(symbol, places) for symbol in listed]
+        for number, (section, base) in places.items():
+            self._sections[section].relocations += (
+                _Relocation(base + offset, kind, symbols[index], addend)
+                for offset, kind, index, addend in parts[number].relocations
+            )
 
-    def _add_symbols(
-        self, listing: bytes, names: bytes, places: Mapping[int, tuple[Section, int]]
-    ) -> list[_Symbol]:
-        symbols = []
-        for name, info, _, home, offset, size in _SYMBOL.iter_unpack(listing):
-            is_named = info >= _GLOBAL
-            symbol = (self._symbol if is_named else _Symbol)(_text(names, name))
-            if home in places:
-                symbol.section, base = places[home]
-                symbol.offset, symbol.size = base + offset, size
-                # A section's own symbol becomes a nameless label at the place where it went.
-                symbol.kind = info & 15 if info & 15 <= _FUNCTION else _NO_TYPE
-                if not is_named:
-                    self._private.append(symbol)
-            symbols.append(symbol)
-        return symbols
+    def _add_symbol(self, given: elf.Symbol, places: Mapping[int, tuple[Section, int]]) -> _Symbol:
+        is_named, kind = given.info >= _GLOBAL, given.info & 15
+        symbol = (self._symbol if is_named else _Symbol)(given.name)
+        if given.section in places:
+            symbol.section, base = places[given.section]
+            symbol.offset, symbol.size = base + given.offset, given.size
+            # A section's own symbol becomes a nameless label at the place where it went.
+            symbol.kind = kind if kind <= _FUNCTION else _NO_TYPE
+            if not is_named:
+                self._private.append(symbol)
+        return symbol
 
     def _symbol(self, name: str) -> _Symbol:
         return self._named.setdefault(name, _Symbol(name))
@@ -155,23 +117,25 @@ class ObjectFile:
         homes: dict[Section | None, int] = {None: 0}
         for section, contents in self._sections.items():
             name, flags = section.value
-            homes[section] = file.section(name, _PROGBITS, contents.data, flags, contents.alignment)
-        file.section(".note.GNU-stack", _PROGBITS, b"")  # or the stack would be executable
+            homes[section] = file.section(
+                name, elf.PROGBITS, contents.data, flags, contents.alignment
+            )
+        file.section(".note.GNU-stack", elf.PROGBITS, b"")  # or the stack would be executable
         rows = b"".join(
-            _SYMBOL.pack(
+            elf.SYMBOL.pack(
                 *(file.string(s.name), s.kind | _GLOBAL * (number >= len(local)), 0),
                 *(homes[s.section], s.offset, s.size),
             )
             for s, number in numbers.items()
         )
-        listing = file.table(".symtab", _SYMTAB, rows, _SYMBOL.size, file.STRINGS, len(local))
+        listing = file.table(".symtab", elf.SYMTAB, rows, elf.SYMBOL.size, file.STRINGS, len(local))
         for section, contents in self._sections.items():
             if rows := b"".join(
-                _RELOCATION.pack(offset, kind, numbers[symbol], addend)
+                elf.RELOCATION.pack(offset, kind, numbers[symbol], addend)
                 for offset, kind, symbol, addend in contents.relocations
             ):
                 name = f".rela{section.value[0]}"
-                file.table(name, _RELA, rows, _RELOCATION.size, listing, homes[section])
+                file.table(name, elf.RELA, rows, elf.RELOCATION.size, listing, homes[section])
         return file.finish(self._machine)
 
 
@@ -179,9 +143,12 @@ class _Writer:
     STRINGS = 1  # the section that holds the names of sections and symbols alike
 
     def __init__(self) -> None:
-        self._file = _Contents(bytearray(_FILE.size))
+        self._file = _Contents(bytearray(elf.FILE.size))
         self._strings = _Contents(bytearray(1))
-        self._headers = [_Header(0, 0, alignment=0), _Header(self.string(".strtab"), _STRTAB)]
+        self._headers = [
+            elf.Header(0, 0, alignment=0),
+            elf.Header(self.string(".strtab"), elf.STRTAB),
+        ]
 
     def string(self, text: str) -> int:
         return self._strings.append(text.encode() + b"\0", 1) if text else 0
@@ -190,12 +157,14 @@ class _Writer:
         self, name: str, kind: int, data: bytes | bytearray, flags: int = 0, alignment: int = 1
     ) -> int:
         offset = self._file.append(bytes(data), alignment)
-        header = _Header(self.string(name), kind, flags, 0, offset, len(data), alignment=alignment)
+        header = elf.Header(
+            self.string(name), kind, flags, 0, offset, len(data), alignment=alignment
+        )
         self._headers.append(header)
         return len(self._headers) - 1
 
     def table(self, name: str, kind: int, rows: bytes, width: int, link: int, info: int) -> int:
-        index = self.section(name, kind, rows, _INFO_LINK if kind == _RELA else 0, 8)
+        index = self.section(name, kind, rows, elf.INFO_LINK if kind == elf.RELA else 0, 8)
         self._headers[index] = self._headers[index]._replace(link=link, info=info, entry_size=width)
         return index
 
@@ -203,19 +172,15 @@ class _Writer:
         headers, strings = self._headers, bytes(self._strings.data)
         offset = self._file.append(strings, 1)
         headers[self.STRINGS] = headers[self.STRINGS]._replace(offset=offset, size=len(strings))
-        start = self._file.append(b"".join(_SECTION.pack(*header) for header in headers), 8)
-        self._file.data[: _FILE.size] = _FILE.pack(
-            *(_IDENTITY, _RELOCATABLE, machine, 1, 0, 0, start, 0, _FILE.size, 0, 0),
-            *(_SECTION.size, len(headers), self.STRINGS),
+        start = self._file.append(b"".join(elf.SECTION.pack(*header) for header in headers), 8)
+        self._file.data[: elf.FILE.size] = elf.FILE.pack(
+            *(elf.IDENTITY, _RELOCATABLE, machine, 1, 0, 0, start, 0, elf.FILE.size, 0, 0),
+            *(elf.SECTION.size, len(headers), self.STRINGS),
         )
         return bytes(self._file.data)
 
 
 def _section_for(flags: int) -> Section:
-    if flags & _EXECUTE:
+    if flags & elf.EXECUTE:
         return Section.CODE
-    return Section.VARIABLES if flags & _WRITE else Section.CONSTANTS
-
-
-def _text(strings: bytes, start: int) -> str:
-    return strings[start : strings.index(b"\0", start)].decode()
+    return Section.VARIABLES if flags & elf.WRITE else Section.CONSTANTS

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 
 import numpy as np
 
-from relayq.errors import Error
-from relayq.runtime import abi
-from relayq.runtime.program import ALIGNMENT, Argument, Buffer, Program, Storage
+from relayq.runtime import abi, table
+from relayq.runtime.program import ALIGNMENT, Buffer, Program
 
 _MAGIC = b"relayq\0w"
 
@@ -18,18 +18,17 @@ class Image:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.weights_region = abi.FIRST_ARRAY_REGION + len(program.inputs) + len(program.outputs)
-        self.kernels: dict[int, str] = {}  # by the offset in the table that holds their address
+        self.weights_region = table.region_count(program)
         self._weights = bytearray(ALIGNMENT)  # the stamp comes first
         self._offsets: dict[Buffer | bytes, int] = {}
-        words: list[int] = []
-        for step in program.steps:
-            if step.tasks > abi.MAX_TASKS:
-                raise Error(f"{step.label!r} is too large for a bundle: use smaller shapes")
-            self.kernels[(len(words) + abi.StepField.KERNEL) * abi.WORD] = step.kernel
-            length = (abi.StepField.ARGUMENTS + len(step.arguments)) * abi.WORD
-            words += [0, step.tasks, length, *map(self._word, step.arguments)]
-        self.table = np.array([*words, 0], "<i8").tobytes()
+        records = table.records(program, lambda symbol: 0, self._place)
+        self.table = table.joined(records).astype("<i8").tobytes()
+        starts = itertools.accumulate(map(len, records), initial=0)
+        # By the offset in the table that holds their address, which the linker fills in.
+        self.kernels = {
+            (start + abi.StepField.KERNEL) * abi.WORD: step.kernel
+            for start, step in zip(starts, program.steps, strict=False)
+        }
 
         digest = hashlib.sha256(repr(self.kernels).encode() + self.table)
         digest.update(self._weights)
@@ -44,19 +43,6 @@ class Image:
         running = np.cumsum(np.frombuffer(self.weights, "<i8"))
         return int(running[-1]), int(running.sum())
 
-    def _word(self, argument: Argument) -> int:
-        if isinstance(argument, int):
-            return argument
-        buffer, offset = argument
-        if buffer.storage is Storage.CONSTANT:
-            region, start = self.weights_region, self._place(buffer)
-        elif buffer.storage is Storage.ARENA:
-            region, start = abi.ARENA_REGION, self.program.arena_offsets[buffer]
-        else:
-            skipped = len(self.program.inputs) * (buffer.storage is Storage.OUTPUT)
-            region, start = abi.FIRST_ARRAY_REGION + skipped + buffer.index, 0
-        return region << abi.REGION_SHIFT | start + offset
-
     def _place(self, buffer: Buffer) -> int:
         """Constants lie in order of use, and equal ones are kept once."""
         if buffer not in self._offsets:
@@ -67,4 +53,4 @@ class Image:
                 self._offsets[digest] = len(self._weights)
                 self._weights += data + bytes(-len(data) % ALIGNMENT)
             self._offsets[buffer] = self._offsets[digest]
-        return self._offsets[buffer]
+        return table.address_word(self.weights_region, self._offsets[buffer])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from relayq.backend.cache import kernel_object, kernel_symbol
+from relayq.backend.cache import COMPILING
+from relayq.backend.objects import kernel_object, kernel_symbol
 from relayq.errors import Error
 from relayq.export.bundle.elf import ObjectFile, Section
 from relayq.export.bundle.entry import Entry
@@ -29,8 +30,6 @@ class Linked(NamedTuple):
 
 
 def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: bool) -> Linked:
-    from relayq.backend.compiler import compile_text, triple_of  # noqa: PLC0415 - Numba is slow
-
     image = Image(planned.program)
     if embed_weights and len(image.weights) > _MOST_EMBEDDED_BYTES:
         raise Error(
@@ -46,6 +45,9 @@ def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: b
     pool = Pool(threads, image.stamp[-1] | 1, step_loop, worker_loop, has_work)
     add_processor_check(library, file, isa)
     Entry(image, pool, embed_weights).add_to(library, file)
-    file.add(compile_text(str(library.module), triple_of(isa)))
+    with COMPILING:
+        from relayq.backend.compiler import compile_text, triple_of  # noqa: PLC0415 - slow to load
+
+        file.add(compile_text(str(library.module), triple_of(isa)))
     weights = b"" if embed_weights else image.weights
     return Linked(file.tobytes(library.exported), weights, file.size_of(Section.CODE), pool.nbytes)

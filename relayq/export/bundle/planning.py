@@ -6,10 +6,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from relayq.backend.cache import kernel_symbol
 from relayq.backend.compiled import lower
 from relayq.backend.cpu import CpuKernels
 from relayq.backend.device import Plan
+from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.errors import Error, suggest
 from relayq.ir import ITEM, Function, Node, Symbolic, dims, specialize

@@ -12,43 +12,13 @@ from relayq.export.bundle.native import Body, Library, as_int
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
 from relayq.runtime.abi import WORD
+from relayq.runtime.features import CPUID_BITS, EAX, SAVED_REGISTERS, X86_ROUTINES
 
 # What every processor of an architecture has.
 _BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
 
-_EAX, _EBX, _ECX, _EDX = range(4)
-# Where `cpuid` reports a feature: the leaf, the subleaf, the register and the bit.
-CPUID_BITS = {
-    "sse2": (1, 0, _EDX, 26),
-    "fma": (1, 0, _ECX, 12),
-    "sse4.1": (1, 0, _ECX, 19),
-    "osxsave": (1, 0, _ECX, 27),
-    "f16c": (1, 0, _ECX, 29),
-    "avx2": (7, 0, _EBX, 5),
-    "bmi2": (7, 0, _EBX, 8),
-    "avx512f": (7, 0, _EBX, 16),
-    "avx512dq": (7, 0, _EBX, 17),
-    "avx512bw": (7, 0, _EBX, 30),
-    "avx512vl": (7, 0, _EBX, 31),
-    "avx512vbmi": (7, 0, _ECX, 1),
-    "avx512vnni": (7, 0, _ECX, 11),
-    "avxvnni": (7, 1, _EAX, 4),
-}
-# The registers that the operating system must save for a feature, as bits of XCR0.
-_SAVED_REGISTERS = {"fma": 0x06, "f16c": 0x06, "avx2": 0x06, "avx512f": 0xE6}
 _AT_HWCAP = 16
 HWCAP_BITS = {"neon": 1, "dotprod": 20}
-
-# LLVM offers `cpuid` only as inline assembly, which llvmlite cannot parse for another machine.
-_X86_ROUTINES = {
-    "relayq.cpuid": (  # (leaf, subleaf, address of four registers)
-        "53 4989d0 89f8 89f1"  # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi
-        "0fa2"  # cpuid
-        "418900 41895804 41894808 4189500c"  # store eax, ebx, ecx and edx at r8
-        "5b c3"  # pop rbx; ret
-    ),
-    "relayq.xcr0": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
-}
 
 
 def isa_for(target: str) -> Isa:
@@ -80,7 +50,7 @@ def add_processor_check(library: Library, file: ObjectFile, isa: Isa) -> None:
             wanted = sum(1 << HWCAP_BITS[feature] for feature in isa.features)
             v.leave_if(_lacks(v.invoke("getauxval", _AT_HWCAP), wanted), False)
         else:
-            for name, code in _X86_ROUTINES.items():
+            for name, code in X86_ROUTINES.items():
                 file.define(name, Section.CODE, bytes.fromhex(code))
             _ask_x86(v, set(isa.features))
         v.leave(True)
@@ -95,7 +65,7 @@ def add_processor_check(library: Library, file: ObjectFile, isa: Isa) -> None:
 
 
 def _ask_x86(v: Body, features: set[str]) -> None:
-    saved = max((_SAVED_REGISTERS.get(feature, 0) for feature in features), default=0)
+    saved = max((SAVED_REGISTERS.get(feature, 0) for feature in features), default=0)
     masks: dict[tuple[int, int, int], int] = defaultdict(int)
     for feature in (features | {"osxsave"}) if saved else features:
         leaf, subleaf, register, bit = CPUID_BITS[feature]
@@ -107,7 +77,7 @@ def _ask_x86(v: Body, features: set[str]) -> None:
         return v.load(registers + 4 * register, "uint32").cast("int64")
 
     # A leaf beyond the last answers with another's bits; a subleaf answers with zeros.
-    last_leaf = cpuid(0, 0, _EAX)
+    last_leaf = cpuid(0, 0, EAX)
     for (leaf, subleaf, register), mask in sorted(masks.items()):
         v.leave_if((last_leaf < leaf) | _lacks(cpuid(leaf, subleaf, register), mask), False)
     if saved:

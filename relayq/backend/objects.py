@@ -1,0 +1,38 @@
+"""A CPU kernel's object file, from the cache or from the compiler."""
+
+from relayq.backend import cache
+from relayq.kernels.common.epilogue import untagged
+from relayq.kernels.cpu.builder import Builder
+from relayq.kernels.cpu.isa import Isa
+from relayq.kernels.cpu.kernel import Code
+from relayq.runtime import loader
+
+
+def kernel_symbol(code: Code, isa: Isa) -> str:
+    def emitted() -> str:
+        v = Builder.for_trial(isa)
+        code.emit(v)
+        return str(v.b.module)
+
+    return cache.entry_name(code, cache.generator_digest(), isa, untagged(repr(code), emitted))
+
+
+def kernel_object(code: Code, isa: Isa) -> bytes:
+    symbol = kernel_symbol(code, isa)
+    return cache.stored(f"{symbol}.o", lambda: _compile(code, isa, symbol))
+
+
+def load_kernel(code: Code, isa: Isa) -> str:
+    """Make sure that the code is linked into this process, and give its symbol."""
+    symbol = kernel_symbol(code, isa)
+    if not loader.is_loaded(symbol):
+        with cache.COMPILING:
+            if not loader.is_loaded(symbol):
+                loader.load(symbol, kernel_object(code, isa))
+    return symbol
+
+
+def _compile(code: Code, isa: Isa, symbol: str) -> bytes:
+    from relayq.backend.compiler import compile_object  # noqa: PLC0415 - Numba is slow to import
+
+    return compile_object(code, isa, symbol)

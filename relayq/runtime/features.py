@@ -1,0 +1,72 @@
+"""The instructions that this processor has, in LLVM's names."""
+
+import ctypes
+import functools
+
+from relayq.runtime import system
+
+EAX, EBX, ECX, EDX = range(4)
+# Where `cpuid` reports a feature: the leaf, the subleaf, the register and the bit.
+CPUID_BITS = {
+    "sse2": (1, 0, EDX, 26),
+    "fma": (1, 0, ECX, 12),
+    "sse4.1": (1, 0, ECX, 19),
+    "osxsave": (1, 0, ECX, 27),
+    "f16c": (1, 0, ECX, 29),
+    "avx2": (7, 0, EBX, 5),
+    "bmi2": (7, 0, EBX, 8),
+    "avx512f": (7, 0, EBX, 16),
+    "avx512dq": (7, 0, EBX, 17),
+    "avx512bw": (7, 0, EBX, 30),
+    "avx512vl": (7, 0, EBX, 31),
+    "avx512vbmi": (7, 0, ECX, 1),
+    "avx512vnni": (7, 0, ECX, 11),
+    "avxvnni": (7, 1, EAX, 4),
+}
+# The registers that the operating system must save for a feature, as bits of XCR0.
+SAVED_REGISTERS = {"fma": 0x06, "f16c": 0x06, "avx2": 0x06, "avx512f": 0xE6}
+
+# LLVM offers `cpuid` only as inline assembly, which llvmlite cannot parse for another machine.
+X86_ROUTINES = {
+    "relayq.cpuid": (  # (leaf, subleaf, address of four registers)
+        "53 4989d0 89f8 89f1"  # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi
+        "0fa2"  # cpuid
+        "418900 41895804 41894808 4189500c"  # store eax, ebx, ecx and edx at r8
+        "5b c3"  # pop rbx; ret
+    ),
+    "relayq.xcr0": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
+}
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    return _ask_x86() if system.IS_LINUX_ON_X86 else _ask_llvm()
+
+
+def _ask_x86() -> frozenset[str]:
+    """Of the processor itself: an emulator's or a debugger's may have less than the system's."""
+    routine = ctypes.CFUNCTYPE(ctypes.c_uint32, *[ctypes.c_void_p] * 3)
+    cpuid, xcr0 = (routine(system.executable_copy(bytes.fromhex(c))) for c in X86_ROUTINES.values())
+
+    def registers(leaf: int, subleaf: int) -> list[int]:
+        answer = (ctypes.c_uint32 * 4)()
+        cpuid(leaf, subleaf, answer)
+        return list(answer)
+
+    last_leaf = registers(0, 0)[EAX]
+    offered = {
+        feature
+        for feature, (leaf, subleaf, register, bit) in CPUID_BITS.items()
+        if leaf <= last_leaf and registers(leaf, subleaf)[register] >> bit & 1
+    }
+    saved = xcr0(0, 0, 0) if "osxsave" in offered else 0
+    return frozenset(feature for feature in offered if not SAVED_REGISTERS.get(feature, 0) & ~saved)
+
+
+def _ask_llvm() -> frozenset[str]:
+    import llvmlite.binding as llvm  # noqa: PLC0415 - large, and seldom needed
+
+    try:
+        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM cannot tell on every system; the portable path needs none
+        return frozenset()
