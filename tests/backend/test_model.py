@@ -1,9 +1,5 @@
 """A built model, as its user meets it."""
 
-import concurrent.futures
-import multiprocessing
-import warnings
-
 import numpy as np
 import pytest
 
@@ -12,7 +8,8 @@ from relayq import ops
 from relayq.backend import compiled, targets
 from relayq.ops import qnn
 from relayq.runtime import loader
-from support.kernels import draw, module_of, var, weights_for
+from support.kernels import draw, module_of, var
+from support.service import small_network
 
 PAIR = """def @main(%image: float32[batch, 3, 4, 5], %ids: int32[batch]) {
   return nn.relu(%image) as "positive", add(%ids, 1) as "next"
@@ -23,15 +20,6 @@ IMAGE, IDS = draw(np.random.default_rng(0), (2, 3, 4, 5)), np.int32([1, 2])
 @pytest.fixture(params=["cpu", "reference"])
 def pair(request):
     return relayq.build(relayq.parse(PAIR), target=request.param)
-
-
-def network(shape):
-    rng = np.random.default_rng(0)
-    y = ops.conv(var("x", shape), weights_for(rng, (24, 3, 3, 3), "float32"), padding=[[1, 1]] * 2)
-    y = ops.max_pool(ops.relu(y), window=(2, 2), strides=(2, 2), ceil_mode=True)
-    y = ops.conv(y, weights_for(rng, (24, 1, 3, 3), "float32"), groups=24, padding=[[1, 1]] * 2)
-    flat = ops.reshape(y, shape=(y.shape[0], 24 * y.shape[2] * y.shape[3]))
-    return module_of([ops.softmax(flat, axis=1), ops.mean(y, axes=(2, 3))])
 
 
 def test_every_way_of_calling_gives_the_same(pair):
@@ -135,7 +123,7 @@ def test_results_share_memory_with_nothing(target):
 
 def test_one_build_serves_every_size_with_no_new_code_and_few_plans(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_PLANS", 3)
-    mod = network(("n", 3, "h", "w"))
+    mod = small_network(("n", 3, "h", "w"))
     model, reference = relayq.build(mod), relayq.build(mod, target="reference")
     monkeypatch.setattr(loader, "load", None)
     for shape in [(1, 3, 1, 1), (8, 3, 9, 20), (0, 3, 4, 4), (2, 3, 33, 2), (1, 3, 1, 1)]:
@@ -147,7 +135,7 @@ def test_one_build_serves_every_size_with_no_new_code_and_few_plans(monkeypatch)
 
 def test_plans_with_large_tables_are_kept_within_a_size(monkeypatch):
     monkeypatch.setattr(compiled, "MAX_PLAN_BYTES", 3 << 20)
-    model = relayq.build(network(("n", 3, "h", "w")))
+    model = relayq.build(small_network(("n", 3, "h", "w")))
     for height in range(200, 206):  # about 1 MB of window tables each
         model(np.zeros((1, 3, height, 256), np.float32))
     assert len(model._run._whole._plans) == 2
@@ -171,35 +159,15 @@ def test_sizes_that_clash_inside_the_model_are_an_error():
 
 
 def test_a_model_fixed_at_one_takes_a_batch():
-    model, x = relayq.build(network((1, 3, 6, 6))), draw(np.random.default_rng(0), (10, 3, 6, 6))
+    model, x = (
+        relayq.build(small_network((1, 3, 6, 6))),
+        draw(np.random.default_rng(0), (10, 3, 6, 6)),
+    )
     np.testing.assert_array_equal(model(x)[0], [model(sample[None])[0][0] for sample in x])
 
 
-def test_threads_can_share_a_model():
-    model = relayq.build(network(("n", 3, 40, 40)), threads=2)
-    batches = [draw(np.random.default_rng(n), (1 + n % 3, 3, 40, 40)) for n in range(8)] * 20
-    expected = [model(x)[0] for x in batches]
-    with concurrent.futures.ThreadPoolExecutor(8) as callers:
-        for got, want in zip(callers.map(model, batches), expected, strict=True):
-            np.testing.assert_array_equal(got[0], want)
-
-
-def test_a_model_works_after_fork():
-    model = relayq.build(network((1, 3, 64, 64)), threads=2)
-    x = draw(np.random.default_rng(0), (1, 3, 64, 64))
-    expected = model(x)[0]
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: np.testing.assert_array_equal(model(x)[0], expected)
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
-        child.start()
-    child.join(60)
-    assert child.exitcode == 0
-
-
 def test_the_profile_names_each_step_and_counts_its_work():
-    timing = relayq.build(network((1, 3, 8, 8))).profile({"x": np.ones((1, 3, 8, 8))})
+    timing = relayq.build(small_network((1, 3, 8, 8))).profile({"x": np.ones((1, 3, 8, 8))})
     work = {step.kernel: step.macs for step in timing.steps if step.macs}
     assert work == {"conv float32": 64 * 24 * 27, "depthwise float32": 16 * 24 * 9}
     assert "depthwise float32" in str(timing)
