@@ -41,6 +41,8 @@ def require_kinds(attrs: Attrs, kinds: Mapping[str, Any]) -> None:
 
 
 def _conforms(value: object, hint: Any) -> bool:
+    if isinstance(hint, type) and hint in _KINDS:
+        return isinstance(value, _KINDS[hint])
     kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
     if kind in (types.UnionType, typing.Union):
         return any(_conforms(value, part) for part in parts)

@@ -145,6 +145,8 @@ class Node:
         attrs: Attrs,
         name: str | None = None,
         origin: Origin | None = None,
+        *,
+        known_type: Type | None = None,
     ) -> None:
         assign = object.__setattr__
         assign(self, "op", op)
@@ -152,7 +154,7 @@ class Node:
         assign(self, "attrs", MappingProxyType({**op.defaults, **attrs}))
         assign(self, "name", name)
         assign(self, "origin", origin)
-        assign(self, "type", self._infer())
+        assign(self, "type", known_type or self._infer())
 
     def _infer(self) -> Type:
         for value in self.inputs:
@@ -177,11 +179,18 @@ class Node:
 
     def replace(self, **changes: Any) -> Node:
         """A copy with other `op`, `inputs`, `attrs`, `name` or `origin`, typed afresh."""
+        if changes.keys() <= {"name", "origin"}:
+            changes["known_type"] = self.type
         fields = {key: getattr(self, key) for key in ("op", "inputs", "attrs", "name", "origin")}
         return Node(**{**fields, **changes})
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
-        return self if tuple(inputs) == self.inputs else self.replace(inputs=inputs)
+        if tuple(inputs) == self.inputs:
+            return self
+        # A type rule sees only types and attributes, and most rewrites change neither.
+        alike = [getattr(x, "type", None) for x in inputs] == [x.type for x in self.inputs]
+        kind = self.type if alike else None
+        return Node(self.op, inputs, self.attrs, self.name, self.origin, known_type=kind)
 
     def with_attrs(self, **attrs: Any) -> Node:
         return self.replace(attrs={**self.attrs, **{k: freeze(v) for k, v in attrs.items()}})

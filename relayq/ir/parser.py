@@ -267,7 +267,8 @@ class _Parser:
         return found
 
     def _expect(self, token: str) -> None:
-        self._take(re.escape(token), repr(token))
+        if not self._accept(token):
+            self._take(re.escape(token), repr(token))
 
     def _take(self, pattern: str, what: str) -> str:
         token = self._peek()

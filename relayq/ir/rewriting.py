@@ -100,7 +100,7 @@ def _stamp(result: Node, source: Node, seen: set[Node]) -> dict[Node, Node]:
         origin = node.origin or (None if node.is_const else source.origin)
         inputs = tuple(stamped.get(value, value) for value in node.inputs)
         same = (name, origin, inputs) == (node.name, node.origin, node.inputs)
-        stamped[node] = node if same else node.replace(inputs=inputs, name=name, origin=origin)
+        stamped[node] = node if same else node.with_inputs(inputs).replace(name=name, origin=origin)
     seen.update(stamped.values())
     return stamped
 

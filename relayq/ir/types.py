@@ -20,6 +20,7 @@ FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 NUMBERS = FLOATS + INTEGERS
 DTYPES = (*NUMBERS, "bool")
+_DTYPE_NAMES: dict[Any, str] = {key: name for name in DTYPES for key in (name, np.dtype(name))}
 
 
 @dataclass(frozen=True, init=False)
@@ -32,10 +33,9 @@ class TensorType:
     def __init__(self, shape: Iterable[Dim | str], dtype: Any = "float32") -> None:
         object.__setattr__(self, "shape", tuple(map(as_dim, shape)))
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        require(
-            all(isinstance(dim, Symbolic) or dim >= 0 for dim in self.shape),
-            f"the shape {self.shape} has a negative size",
-        )
+        for dim in self.shape:
+            if isinstance(dim, int) and dim < 0:
+                raise Error(f"the shape {self.shape} has a negative size")
 
     @staticmethod
     def of(array: Array) -> TensorType:
@@ -53,7 +53,7 @@ class TensorType:
         return TensorType(shape, self.dtype)
 
     def with_dtype(self, dtype: str) -> TensorType:
-        return TensorType(self.shape, dtype)
+        return self if dtype == self.dtype else TensorType(self.shape, dtype)
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -64,7 +64,7 @@ Type: TypeAlias = TensorType | tuple[TensorType, ...]
 
 
 def as_dim(dim: Any) -> Dim:
-    if isinstance(dim, Symbolic):
+    if type(dim) is int or isinstance(dim, Symbolic):
         return dim
     if isinstance(dim, str):
         return dims.symbol(dim)
@@ -75,8 +75,10 @@ def as_dim(dim: Any) -> Dim:
 
 
 def as_dtype(dtype: Any) -> str:
+    if isinstance(dtype, str | np.dtype) and dtype in _DTYPE_NAMES:  # NumPy is slow to give a name
+        return _DTYPE_NAMES[dtype]
     try:
-        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+        name = np.dtype(dtype).name
     except TypeError:
         name = str(dtype)
     if name not in DTYPES:
@@ -106,7 +108,8 @@ def require_dtype(tensor: TensorType, *allowed: str) -> None:
 def common_dtype(*tensors: TensorType) -> str:
     """Nothing is promoted silently: a front end writes its casts out."""
     found = sorted({tensor.dtype for tensor in tensors})
-    require(len(found) == 1, f"its inputs must have one element type, not {found}")
+    if len(found) != 1:
+        raise Error(f"its inputs must have one element type, not {found}")
     return found[0]
 
 
