@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ class Model:
         for times in runs:
             self._compute(arrays, times)
         rows = (
-            StepRow(name, kernel, statistics.median(step.seconds for step in same), macs)
+            StepRow(name, kernel, float(np.median([step.seconds for step in same])), macs)
             for same in zip(*runs[1:], strict=False)
             for name, kernel, _, macs in same[:1]
         )

@@ -119,7 +119,7 @@ def anchor_of(node: Node) -> Node | None:
     if node.op is not fused:
         return node
     inner = inner_anchor(node.attrs["body"])
-    return inner and inner.replace(inputs=node.inputs[: len(inner.inputs)])
+    return inner and inner.with_inputs(node.inputs[: len(inner.inputs)])
 
 
 def has_fixed_weights(layer: Node) -> bool:

@@ -21,7 +21,7 @@ def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int) -> Arra
     panels = groups * shape[1] // width
     words = padded.view(np.int32).reshape(panels, width, taps * shape[3] // per_word)
     if weights.dtype == np.int8:
-        starts = (isa.code_offset - zero_point) * padded.sum((2, 3), np.int64)
+        starts = (isa.code_offset - zero_point) * padded.sum((2, 3), np.int32)  # it may wrap
         words = np.concatenate([starts.astype(np.int32).reshape(panels, width, 1), words], 2)
     return words.swapaxes(1, 2)
 

@@ -10,10 +10,14 @@ INT32_MAX = 2**31 - 1
 def accumulator_bounds(weight: Array, zero_point: int) -> tuple[Array, Array]:
     """The least and greatest sum of `(code - zero_point) * weight` over all uint8 codes.
 
-    `weight` is int8 with output channels on axis 0. The results are int64, one for each channel.
+    `weight` has signed integers, with output channels on axis 0. The results are int64, by channel.
     """
     taps = tuple(range(1, weight.ndim))
-    positive = np.maximum(weight, 0).sum(taps, np.int64)
-    negative = weight.sum(taps, np.int64) - positive
+    # Every build runs this over all the weights, and NumPy sums twice as fast in 32 bits.
+    is_small = weight.itemsize == 1 and 128 * weight[:1].size <= INT32_MAX
+    magnitudes = np.abs(weight).view(f"u{weight.itemsize}")  # which is right for -128 too
+    total, reach = (x.sum(taps, "i4" if is_small else "i8") for x in (weight, magnitudes))
+    positive = (total.astype(np.int64) + reach) // 2
+    negative = total - positive
     below, above = -zero_point, 255 - zero_point
     return positive * below + negative * above, positive * above + negative * below

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -105,7 +104,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _replacement(target: Path) -> Iterator[BinaryIO]:
-    partial = target.with_name(f".relayq-{secrets.token_hex(8)}.partial")
+    partial = target.with_name(f".relayq-{os.urandom(8).hex()}.partial")
     try:
         with partial.open("xb") as stream:
             with contextlib.suppress(OSError):  # the file is new, or its disk has no modes

@@ -31,8 +31,10 @@ def squared_error(values, limits, config):
 
 
 @pytest.mark.parametrize("zero_point", [0, 77, 255])
-def test_accumulator_bounds_are_reached(zero_point):
-    weight = np.random.default_rng(0).integers(-127, 128, (5, 2, 3), np.int8)
+@pytest.mark.parametrize(("dtype", "least"), [(np.int8, -128), (np.int32, -256)])
+def test_accumulator_bounds_are_reached(zero_point, dtype, least):
+    weight = np.random.default_rng(0).integers(least, -least, (5, 2, 3), dtype)
+    weight[0, 0, 0] = least
     corners = np.array(list(itertools.product([0, 255], repeat=6))) - zero_point
     sums = corners @ weight.reshape(5, 6).T
     np.testing.assert_array_equal(
