@@ -21,8 +21,8 @@ from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.executor import INTERPRETER, StepTime
 
 # A plan is the table of steps for one set of sizes. It holds no weights and no arena.
-MAX_PLANS, MAX_PLAN_BYTES = 256, 64 << 20
-_STEP_BYTES = 4096  # about what the Python objects of one step take
+MAX_PLANS, MAX_PLAN_BYTES = 256, 32 << 20
+_STEP_BYTES = 512  # about what one step's words and notes take
 _plans_lock = system.lock_that_delays_fork()
 
 

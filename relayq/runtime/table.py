@@ -47,3 +47,12 @@ def records(
 def joined(steps: Iterable[list[int]]) -> Array:
     """A zero word ends a table."""
     return np.array([word for record in steps for word in record] + [0], np.int64)
+
+
+def one_for_each_step(table: Array) -> list[Array]:
+    tables, start = [], 0
+    while table[start]:
+        end = start + table[start + abi.StepField.NEXT] // abi.WORD
+        tables.append(joined([table[start:end].tolist()]))
+        start = end
+    return tables

@@ -48,7 +48,7 @@ def test_over_a_thousand_shapes():
     np.random.default_rng(0).shuffle(shapes)
     first, others = shapes[:MAX_PLANS], shapes[MAX_PLANS:]
     assert len(others) >= 1000
-    # The plans that are kept differ a little in size. One of them takes about 20 kB.
+    # The plans that are kept differ a little in size. A thousand more would take megabytes.
     assert growth(calls(model, [(20, 3, 15, 15), *first]), calls(model, others)) < 200_000
 
 
