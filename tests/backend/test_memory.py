@@ -5,6 +5,7 @@ import pytest
 
 from relayq.backend.memory import plan_arena
 from relayq.runtime.program import ALIGNMENT, Address, Buffer, Step, Storage
+from support.service import arena_overhead
 
 
 def step(*buffers):
@@ -15,6 +16,11 @@ def test_a_chain_needs_two_buffers():
     buffers = [Buffer(Storage.ARENA, 640) for _ in range(9)]
     _, size = plan_arena([step(a, b) for a, b in itertools.pairwise(buffers)])
     assert size == 2 * 640
+
+
+def test_a_chain_that_largest_first_packs_badly_wastes_nothing():
+    buffers = [Buffer(Storage.ARENA, 64 * size) for size in (16, 16, 8, 9, 9)]
+    assert arena_overhead([step(a, b) for a, b in itertools.pairwise(buffers)]) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,6 +6,7 @@ import relayq
 from benchmarks import zoo
 from benchmarks.scores import percent_in_int8
 from support.networks import Network
+from support.service import arena_overhead, steps_for
 
 MODELS = [*zoo.SMALL, *(pytest.param(name, marks=pytest.mark.slow) for name in zoo.TRANSFORMERS)]
 
@@ -33,3 +34,7 @@ def test_no_step_runs_in_the_interpreter(network, form):
     steps = getattr(network, form).profile(network.workload.evaluation[0]).steps
     assert steps
     assert [step for step in steps if step.kernel == "interpreter"] == []
+
+
+def test_the_arena_is_within_a_tenth_of_what_is_alive_at_once(network):
+    assert arena_overhead(steps_for(network.quantized, network.calibration[0])) <= 1.1

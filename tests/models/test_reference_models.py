@@ -10,6 +10,7 @@ from benchmarks import peers, zoo
 from relayq.ir import walk
 from support.networks import Network
 from support.project import run_python
+from support.service import arena_overhead, steps_for
 
 MODELS = ["mnist-8", *(pytest.param(name, marks=pytest.mark.slow) for name in zoo.CONVOLUTIONAL)]
 CHOICES = {
@@ -111,3 +112,7 @@ def test_a_batch_of_eight_equals_eight_runs_and_compiles_nothing(network, tmp_pa
         np.testing.assert_array_equal(seen["together"], seen["alone"])
         assert seen["before"] > 0
         assert seen["added"] == 0
+
+
+def test_the_arena_is_within_a_tenth_of_what_is_alive_at_once(network):
+    assert arena_overhead(steps_for(network.quantized, network.calibration[0])) <= 1.1

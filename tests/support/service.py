@@ -1,4 +1,4 @@
-"""A small model to put under load, and ways to wait that do not assert on time."""
+"""A small model to put under load, ways to wait that do not assert on time, and arenas."""
 
 import multiprocessing
 import time
@@ -7,6 +7,10 @@ import warnings
 import numpy as np
 
 from relayq import ops
+from relayq.backend.memory import plan_arena
+from relayq.backend.targets import instruction_set
+from relayq.export.bundle.planning import bind_shapes, plan
+from relayq.runtime.program import Address, Storage
 from support.kernels import draw, module_of, var, weights_for
 
 # Only a hang takes this long.
@@ -44,3 +48,16 @@ def exit_code_in_child(action):
     code = child.exitcode
     child.kill()
     return code
+
+
+def arena_overhead(steps):
+    """The arena's size over that of the largest set of tensors that are alive at once."""
+    used = [{a.buffer for a in step.arguments if isinstance(a, Address)} for step in steps]
+    alive = (set().union(*used[: i + 1]) & set().union(*used[i:]) for i in range(len(steps)))
+    largest = max(sum(b.nbytes for b in now if b.storage is Storage.ARENA) for now in alive)
+    return plan_arena(steps)[1] / largest
+
+
+def steps_for(mod, feed):
+    sizes = bind_shapes(mod.main, {name: array.shape for name, array in feed.items()})
+    return plan(mod.main, sizes, instruction_set("cpu"), threads=2).program.steps
