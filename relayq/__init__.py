@@ -8,6 +8,7 @@ import importlib as _importlib
 import typing as _typing
 
 from relayq import analysis, construct, frontend, nn
+from relayq.backend.cache import COMPILING as _COMPILING
 from relayq.construct import *  # noqa: F403 - Relay's constructors: var, add, reshape, ...
 from relayq.errors import AccuracyWarning, Error, PerformanceWarning
 from relayq.ir import (
@@ -81,11 +82,11 @@ __all__ += construct.__all__
 
 
 def __getattr__(name: str) -> object:
-    if name in _LATE_MODULES:
-        return _importlib.import_module(f"relayq.{name}")
-    if name in _LATE_NAMES:
-        return getattr(_importlib.import_module(f"relayq.{_LATE_NAMES[name]}"), name)
-    raise AttributeError(f"module 'relayq' has no attribute {name!r}")
+    if name not in (*_LATE_MODULES, *_LATE_NAMES):
+        raise AttributeError(f"module 'relayq' has no attribute {name!r}")
+    with _COMPILING:  # a child of `fork` would wait for ever on an import that was under way
+        module = _importlib.import_module(f"relayq.{_LATE_NAMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _LATE_NAMES else module)
 
 
 def __dir__() -> list[str]:

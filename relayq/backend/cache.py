@@ -22,7 +22,7 @@ from relayq.kernels import common, cpu
 from relayq.runtime import system
 
 DEFAULT_LIMIT_MB = 128
-# Held by all that enters Numba or LLVM, whose own locks would not survive `fork`.
+# Held around Numba, LLVM and late imports, whose own locks would not survive `fork`.
 COMPILING = system.lock_that_delays_fork()
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
