@@ -78,7 +78,7 @@ def as_dtype(dtype: Any) -> str:
     if isinstance(dtype, str | np.dtype) and dtype in _DTYPE_NAMES:  # NumPy is slow to give a name
         return _DTYPE_NAMES[dtype]
     try:
-        name = np.dtype(dtype).name
+        name: str = np.dtype(dtype).name
     except TypeError:
         name = str(dtype)
     if name not in DTYPES:

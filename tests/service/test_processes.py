@@ -42,11 +42,12 @@ def child_works(model, expected):
         with cache.COMPILING:
             pass
 
-    def from_a_new_thread():
+    def from_two_threads():
+        work()  # a new thread may get the identity of one that is gone, and its locks with it
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             thread.submit(work).result()
 
-    return lambda: exit_code_in_child(from_a_new_thread) == 0
+    return lambda: exit_code_in_child(from_two_threads) == 0
 
 
 @contextlib.contextmanager
