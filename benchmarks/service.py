@@ -20,7 +20,7 @@ from benchmarks import arguments, peers, table, workloads, zoo
 from benchmarks.contenders import RELAYQ_INT8, Contenders
 from benchmarks.first_result import resident_mb
 from benchmarks.workloads import Array, Feed
-from relayq.runtime.cores import usable_cores
+from relayq.runtime.limits import usable_cores
 
 _BURST_SECONDS = 0.4
 _MOST_SHAPES = 1250

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,12 +9,11 @@ from typing import Protocol
 from relayq.backend.compiled import Compiled
 from relayq.backend.cpu import Cpu
 from relayq.backend.targets import CUDA, REFERENCE, instruction_set
-from relayq.errors import Error
 from relayq.ir import Array, Function
 from relayq.ops import interpret
 from relayq.runtime.abi import MAX_THREADS
-from relayq.runtime.cores import usable_cores
 from relayq.runtime.executor import INTERPRETER, StepTime
+from relayq.runtime.limits import thread_count, usable_cores
 
 __all__ = ["CUDA", "REFERENCE", "Runnable", "compile_function"]
 
@@ -31,17 +29,13 @@ class Runnable(Protocol):
 def compile_function(
     function: Function, target: str = "cpu", threads: int | None = None
 ) -> Runnable:
-    if threads is None:
-        threads = min(usable_cores(), MAX_THREADS)
-    is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
-    if not is_count or not 1 <= threads <= MAX_THREADS:
-        raise Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    threads = min(usable_cores(), MAX_THREADS) if threads is None else thread_count(threads)
     if target == CUDA:
         from relayq.backend.cuda import Cuda, find_gpu  # noqa: PLC0415 - only if it is asked for
 
         return Compiled(function, Cuda(find_gpu()))
     if target != REFERENCE:
-        return Compiled(function, Cpu(instruction_set(target), int(threads)))
+        return Compiled(function, Cpu(instruction_set(target), threads))
 
     def run(arrays: Sequence[Array], *, times: list[StepTime] | None = None) -> list[Array]:
         start = time.perf_counter()

@@ -16,7 +16,7 @@ from relayq.ir import ITEM, Array, Function, Node, Sizes, TensorType, fixed
 from relayq.ir.rewriting import specialize_attr, specialize_nodes
 from relayq.kernels.common.kernel import Call, Kernel, Launch
 from relayq.passes.lowering.fuse import varying_nodes
-from relayq.runtime.files import require_memory
+from relayq.runtime.limits import require_memory
 from relayq.runtime.program import Address, Buffer, Program, Step, Storage
 from relayq.runtime.views import ConstantPool, View
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from relayq.errors import Error, suggest
 from relayq.ir import Array, Shape, dims
-from relayq.runtime.files import open_input, quoted, require_memory
+from relayq.runtime.files import open_input, quoted
+from relayq.runtime.limits import require_memory
 
 
 class Stored(NamedTuple):

@@ -17,7 +17,8 @@ from relayq.data.sources import find_files, is_array_file
 from relayq.errors import Error, suggest
 from relayq.ir import Array, Function, IRModule, Symbolic, require_module
 from relayq.runtime.feeds import Signature
-from relayq.runtime.files import PathLike, as_path, require_memory
+from relayq.runtime.files import PathLike, as_path
+from relayq.runtime.limits import require_memory
 
 Source: TypeAlias = PathLike | Sequence[PathLike]
 

@@ -8,7 +8,7 @@ import numpy as np
 from relayq.errors import Error
 from relayq.ir import Array, Function, Node, Symbolic, TensorType, dims
 from relayq.ir.rewriting import specialize_attr
-from relayq.runtime.files import require_memory
+from relayq.runtime.limits import require_memory
 
 Value: TypeAlias = Array | tuple[Array, ...]
 KnownSizes: TypeAlias = MutableMapping[str, int]

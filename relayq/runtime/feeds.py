@@ -10,7 +10,7 @@ import numpy as np
 from relayq.errors import Error, suggest
 from relayq.ir import Array, Function, Node, Symbolic, dims
 from relayq.runtime.device_arrays import DeviceArray
-from relayq.runtime.files import require_memory
+from relayq.runtime.limits import require_memory
 
 _NAMES_SHOWN = 6
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from relayq.errors import Error
+from relayq.runtime.limits import require_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -35,19 +36,6 @@ def as_path(path: object) -> Path:
 
 def quoted(path: PathLike) -> str:
     return repr(os.fspath(path))
-
-
-def require_memory(size: int, what: str) -> None:
-    """Refuse early what would otherwise end with the system killing the process."""
-    try:
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    except (AttributeError, ValueError, OSError):  # such systems raise MemoryError in time
-        return
-    if size > limit > 0:
-        raise Error(
-            f"{what} needs {size // 2**20:,} MiB; the limit is half of the memory, "
-            f"{limit // 2**20:,} MiB"
-        )
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import stat
 import pytest
 
 import relayq
+from relayq.runtime import limits
 from relayq.runtime.files import atomic_write, read_bytes
 
 
@@ -46,7 +47,7 @@ def test_an_impossible_path_is_named(tmp_path, name):
 
 
 def test_a_file_larger_than_memory_is_not_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sysconf", lambda name: 2048)
+    monkeypatch.setattr(limits, "usable_memory", lambda: 4 * 2**20)
     (tmp_path / "a").write_bytes(bytes(3 * 2**20))
     with pytest.raises(relayq.Error, match="needs 3 MiB; the limit is half of the memory, 2 MiB"):
         read_bytes(tmp_path / "a", "the model")

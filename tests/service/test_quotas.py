@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from relayq.runtime.cores import usable_cores
+from relayq.runtime.limits import usable_cores, usable_memory
 
 CORES = 64
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
@@ -56,6 +56,27 @@ def test_the_tightest_quota_around_the_process_counts(
     tmp_path, kind, group, quotas, root, expected
 ):
     assert cores_with(tmp_path, kind, group, quotas, root) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "file", "unlimited"),
+    [
+        (V2, "0::/pod/app", "memory.max", "max"),
+        ("cgroup cgroup rw,memory", "4:memory:/pod/app", "memory.limit_in_bytes", 2**63 - 4096),
+    ],
+    ids=["v2", "v1"],
+)
+@pytest.mark.parametrize("limit", [3 * 2**20, None])
+def test_a_containers_memory_counts_in_place_of_the_machines(
+    tmp_path, kind, own, file, unlimited, limit
+):
+    (tmp_path / "pod/app").mkdir(parents=True)
+    (tmp_path / "pod" / file).write_text(f"{limit or unlimited}\n")
+    (tmp_path / "pod/app" / file).write_text(f"{unlimited}\n")
+    (tmp_path / "cgroup").write_text(f"{own}\n")
+    (tmp_path / "mountinfo").write_text(f"35 22 0:30 / {tmp_path} rw shared:9 - {kind}\n")
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert usable_memory(tmp_path) == (limit or machine)
 
 
 def test_without_control_groups_the_affinity_counts(tmp_path):

@@ -20,7 +20,7 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, Symbolic, dims, fixed
 from relayq.report.text import printable
 from relayq.runtime.feeds import Signature
-from relayq.runtime.files import require_memory
+from relayq.runtime.limits import require_memory
 
 _SECONDS, _FEWEST_RUNS, _MOST_PROFILE_RUNS = 2.0, 5, 20
 

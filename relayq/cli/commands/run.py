@@ -19,7 +19,8 @@ from relayq.data import Batch
 from relayq.errors import Error
 from relayq.ir import Array
 from relayq.report.text import printable
-from relayq.runtime.files import atomic_write, quoted, require_memory
+from relayq.runtime.files import atomic_write, quoted
+from relayq.runtime.limits import require_memory
 
 Outputs = Mapping[str, Array]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from relayq.export.bundle.processor import architecture_of, isa_for
 from relayq.export.bundle.sources import Bundle, prefix_for, sources
 from relayq.ir import IRModule, verify
 from relayq.passes.bind import BindParams
-from relayq.runtime.abi import MAX_THREADS
 from relayq.runtime.files import PathLike, as_path, atomic_write, quoted
+from relayq.runtime.limits import thread_count
 
 __all__ = ["Bundle", "to_bundle"]
 
@@ -41,7 +40,7 @@ def to_bundle(
     `params` are the weights of a float module.
     """
     path, prefix, isa = as_path(folder), prefix_for(name), isa_for(target)
-    architecture, threads = architecture_of(isa), _thread_limit(threads)
+    architecture, threads = architecture_of(isa), thread_count(threads)
     mod = verify(BindParams(params)(qmod))
     sizes = bind_shapes(mod.main, shape)
     interface = tensors.without_conversions(mod) if integer_io else tensors.as_it_is(mod)
@@ -66,13 +65,6 @@ def to_bundle(
         files[f"{name}.weights.bin"] = linked.weights
     _write(path, files)
     return bundle
-
-
-def _thread_limit(threads: int) -> int:
-    is_count = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
-    if not is_count or threads not in range(1, MAX_THREADS + 1):
-        raise Error(f"a bundle can have from 1 to {MAX_THREADS} threads, not {threads!r}")
-    return int(threads)
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
