@@ -1,7 +1,7 @@
 """The one exception and the two warnings that users see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class Error(Exception):
@@ -20,3 +20,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A clause for an error message that offers the nearest known name, if one is near."""
     nearest = difflib.get_close_matches(str(name), list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def listed(names: Iterable[str], most: int = 6, show: Callable[[str], str] = repr) -> str:
+    """The first few names for an error message, and the number of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(map(show, names[:most])) or "nothing") + rest

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import relayq
 from relayq.cli import values
-from relayq.errors import Error, suggest
-from relayq.ir import Array, IRModule, Symbolic, dims, specialize
+from relayq.errors import Error
+from relayq.frontend.mxnet.sources import checkpoints_beside
+from relayq.ir import Array, IRModule, specialize
 from relayq.passes.bind import BindParams
 from relayq.runtime.files import as_path, quoted
+from relayq.runtime.shapes import given_sizes
 
 Shapes = dict[str | None, tuple[int, ...]]  # None stands for the only input
 
@@ -86,13 +86,12 @@ def _from_mxnet(
     if weights is None and symbol != path:
         weights = str(path)
     if weights is None and os.path.exists(symbol):
-        found = sorted(glob.glob(f"{glob.escape(str(prefix))}-[0-9][0-9][0-9][0-9].params"))
+        found = checkpoints_beside(symbol)
         if len(found) != 1:
             raise Error(
                 f"{quoted(symbol)} has {len(found) or 'no'} files of weights beside it; "
                 "name one with --params"
             )
-        [weights] = found
     # MXNet calls a model's only input "data".
     named = {name or "data": shape for name, shape in shapes.items()}
     return relayq.frontend.from_mxnet(symbol, named or None, arg_params=weights)
@@ -102,26 +101,8 @@ def _with_shapes(mod: IRModule, shapes: Shapes) -> IRModule:
     """Give the symbolic sizes of the inputs their values."""
     if not shapes:
         return mod
-    inputs = {param.label: param for param in mod.main.params}
-    sizes: dict[str, int] = {}
-    for name, shape in shapes.items():
-        param = inputs[_input_named(name, list(inputs))]
-        for dim, size in zip(param.shape, shape, strict=False):
-            if isinstance(dim, Symbolic) and dim.name is not None:
-                sizes.setdefault(dim.name, size)
-        if _substituted(param.shape, sizes) != shape:
-            raise Error(f"--shape gives {shape}, but the input {param.label!r} is {param.type}")
+    if None in shapes and len(shapes) > 1:
+        raise Error("each --shape must start with the name of its input, as one of them does")
+    named = {name: shape for name, shape in shapes.items() if name is not None}
+    sizes = given_sizes(mod.main, named or shapes[None], "--shape")
     return mod.with_main(specialize(mod.main, sizes))
-
-
-def _input_named(name: str | None, inputs: list[str]) -> str:
-    if name is None and len(inputs) == 1:
-        return inputs[0]
-    if name is None or name not in inputs:
-        hint = suggest(name or "", inputs)
-        raise Error(f"--shape must start with the name of an input, one of {inputs}{hint}")
-    return name
-
-
-def _substituted(shape: Sequence[dims.Dim], sizes: Mapping[str, int]) -> tuple[dims.Dim, ...]:
-    return tuple(dims.substitute(dim, sizes) for dim in shape)

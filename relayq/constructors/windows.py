@@ -115,11 +115,9 @@ def transposed_convolution(rank: int) -> Constructor:
         cuts = zip(padding_pairs(padding, rank), ints(output_padding, rank), strict=True)
         pairs = [(before, after - extra) for (before, after), extra in cuts]
         (inputs,) = fixed(x.shape[1:2])
-        each = _per_group(inputs, groups)
         outputs = None if channels is None else _per_group(channels, groups)
         w = _weight(weight, kernel_layout, weight_order, (inputs, outputs), window)
-        grouped = compose.move_axis(compose.reshape(w, (groups, each, *w.shape[1:])), 2, 1)
-        w = compose.flatten(grouped, 0, 2)
+        w = compose.outputs_first(w, groups)
         y = ops.conv_transpose(x, w, padding=pairs, groups=groups, **steps)
         return in_order(y, data_order, out_layout or data_layout)
 

@@ -14,7 +14,7 @@ import numpy as np
 from relayq.data.preprocessing import ImageOptions
 from relayq.data.samples import File, Sample, SampleFinder
 from relayq.data.sources import find_files, is_array_file
-from relayq.errors import Error, suggest
+from relayq.errors import Error, listed, suggest
 from relayq.ir import Array, Function, IRModule, Symbolic, require_module
 from relayq.runtime.feeds import Signature
 from relayq.runtime.files import PathLike, as_path
@@ -129,12 +129,12 @@ def _files_by_input(
         files = _files(source)
         if len(names) > 1 and any(f.key or f.path.suffix.lower() != ".npz" for f in files):
             raise Error(
-                f"the model has the inputs {list(names[:6])}: give a .npz file with arrays of "
+                f"the model has the inputs {listed(names)}: give a .npz file with arrays of "
                 "those names, or a source for each input (NAME=PATH)"
             )
         return dict.fromkeys(names, files)
     for name in source.keys() - names:
-        raise Error(f"there is no input {name!r}, only {list(names[:6])}{suggest(name, names)}")
+        raise Error(f"there is no input {name!r}, only {listed(names)}{suggest(name, names)}")
     if missing := [name for name in names if name not in source]:
         raise Error(f"no data was given for the input {missing[0]!r}")
     return {name: _files(source[name]) for name in names}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from relayq.ir import (
     variable,
     walk,
 )
+from relayq.ir.names import Names
 from relayq.ir.types import require
 from relayq.ops import dynamic
 
@@ -43,20 +44,29 @@ class Builder:
         self.weights: dict[Node, Array] = {}
         # Each accepted node's place in time, which tells a body's nodes from those around it.
         self._accepted: dict[Node, int] = {}
-        self._symbols: dict[str, int] = {}
+        self._symbols = Names()
         # For each size that depends on data, the node that reveals it; None until it is accepted.
         self._sources: dict[str, Node | None] = {}
 
     def fresh_symbol(self, stem: str) -> Symbolic:
-        name = stem = re.sub(r"\W+", "_", stem, flags=re.ASCII)
-        while name in self._symbols:
-            self._symbols[stem] += 1
-            name = f"{stem}_{self._symbols[stem]}"
-        return self.named_symbol(name)
+        return dims.symbol(self._symbols.fresh(re.sub(r"\W+", "_", stem, flags=re.ASCII)))
 
-    def named_symbol(self, name: str) -> Symbolic:
-        self._symbols.setdefault(name, 0)
-        return dims.symbol(name)
+    def input_shapes(self, shapes: Mapping[str, Sequence[int | str | None]]) -> dict[str, Shape]:
+        """A string is one symbol in all the inputs, and None is a symbol of its own."""
+        for sizes in shapes.values():
+            for size in sizes:
+                if isinstance(size, str):
+                    self._symbols.take(size)
+
+        def dim(name: str, axis: int, size: int | str | None) -> Dim:
+            if size is None:
+                return self.fresh_symbol(f"{name}_{axis}")
+            return dims.symbol(size) if isinstance(size, str) else size
+
+        return {
+            name: tuple(dim(name, *entry) for entry in enumerate(sizes))
+            for name, sizes in shapes.items()
+        }
 
     def data_symbol(self, stem: str) -> Symbolic:
         """A size that the first node to have it in its shape reveals when it runs."""

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Dim, Node, Op, const, dims
+from relayq.ir import Dim, Node, Op, const, dims, fixed
 from relayq.ir.types import FLOATS, broadcast_shapes, require
 
 
@@ -90,6 +90,13 @@ def move_axis(x: Node, source: int, destination: int) -> Node:
     moved = order.pop(from_front(source, x.rank))
     order.insert(from_front(destination, x.rank), moved)
     return transpose(x, order)
+
+
+def outputs_first(weight: Node, groups: int) -> Node:
+    """A transposed convolution's weight, from (inputs, outputs / groups, *window) to ours."""
+    inputs, *others = fixed(weight.shape)
+    require(groups > 0 and inputs % groups == 0, f"{inputs} channels do not make {groups} groups")
+    return flatten(move_axis(reshape(weight, (groups, inputs // groups, *others)), 1, 2), 0, 2)
 
 
 def broadcast_to(x: Node, shape: Iterable[Dim]) -> Node:

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from relayq.errors import Error, suggest
+from relayq.errors import Error, listed, suggest
 from relayq.ir import Array, Function, Node, Symbolic, dims
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.limits import require_memory
-
-_NAMES_SHOWN = 6
 
 
 class Signature:
@@ -32,7 +30,7 @@ class Signature:
         """The feed's values in input order: contiguous, of the right types and valid shapes."""
         if not isinstance(feed, Mapping):
             kind = type(feed).__name__
-            raise Error(f"a feed is a dict of the inputs {_listed(self.names)}, not a {kind}")
+            raise Error(f"a feed is a dict of the inputs {listed(self.names)}, not a {kind}")
         if len(feed) != len(self.names) or not all(name in feed for name in self.names):
             raise self._naming_error(feed)
         return self.ordered([feed[name] for name in self.names])
@@ -40,7 +38,7 @@ class Signature:
     def ordered(self, values: Sequence[Any]) -> list[Array]:
         """The same, for values given in input order."""
         if len(values) > len(self.names):
-            raise Error(f"{len(values)} inputs were given; the model takes {_listed(self.names)}")
+            raise Error(f"{len(values)} inputs were given; the model takes {listed(self.names)}")
         if len(values) < len(self.names):
             raise self._naming_error(dict(zip(self.names, values, strict=False)))
         arrays = list(map(self._convert, values, self.names, self._dtypes))
@@ -56,7 +54,7 @@ class Signature:
         """The same, for leading values in input order and the others by name."""
         feed = dict(zip(self.names, values, strict=False))
         if twice := [name for name in named if name in feed]:
-            raise Error(f"the input {_listed(twice)} was given both by position and by name")
+            raise Error(f"the input {listed(twice)} was given both by position and by name")
         return self.arrays({**feed, **named})
 
     def samples(self, arrays: list[Array]) -> list[list[Array]]:
@@ -70,11 +68,11 @@ class Signature:
             if name not in self.names:
                 hint = suggest(name, self.names)
                 return Error(
-                    f"there is no input {name!r}; the model has {_listed(self.names)}{hint}"
+                    f"there is no input {name!r}; the model has {listed(self.names)}{hint}"
                 )
         missing = [param for param in self._params if param.label not in feed]
         hint = "; if they are weights, pass `params` with the module" if len(missing) > 1 else ""
-        described = _listed([param.label for param in missing])
+        described = listed([param.label for param in missing])
         return Error(f"no value was given for the input {described}{hint}")
 
     def _check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
@@ -161,8 +159,3 @@ def _shape_error(param: Node, shape: tuple[int, ...]) -> Error:
     elif len(shape) == 4 and _fits((shape[3], *shape[1:3]), wanted[1:]):
         hint = "; it looks like NHWC: use x.transpose(0, 3, 1, 2)"
     return Error(f"input {param.label!r} has shape {shape} but the model takes {wanted}{hint}")
-
-
-def _listed(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return (", ".join(map(repr, names[:_NAMES_SHOWN])) or "nothing") + rest

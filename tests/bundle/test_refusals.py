@@ -39,7 +39,7 @@ def test_operators_without_kernels_are_named(tmp_path):
         ({"shape": {"aa": (2, 3)}}, "did you mean 'a'"),
         ({"shape": {"a": ("n", 3)}}, "whole numbers"),
         ({"shape": {"a": (-1, 3)}}, "negative"),
-        ({"shape": (2, 3)}, "must map names"),
+        ({"shape": (2, 3)}, "must name its input"),
         ({"target": "cpu:avx"}, "did you mean 'cpu:avx2'"),
         ({"target": "cuda"}, "target is one of"),
         ({"threads": 0}, "threads must be .* from 1 to 256"),

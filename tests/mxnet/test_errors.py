@@ -204,3 +204,9 @@ def test_what_is_no_symbol_is_named(symbol, text):
     symbol.write_bytes(text)
     with pytest.raises(relayq.Error, match=r"symbol file '.*model-symbol\.json'"):
         from_mxnet(symbol, SHAPE)
+
+
+def test_weights_that_git_lfs_has_not_fetched_are_named_as_such(symbol):
+    symbol.with_name("model-0000.params").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(relayq.Error, match=r"model-0000\.params' is a Git LFS pointer"):
+        from_mxnet(symbol)

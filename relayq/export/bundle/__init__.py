@@ -10,13 +10,14 @@ from typing import Any
 from relayq.errors import Error
 from relayq.export.bundle import tensors
 from relayq.export.bundle.linking import link
-from relayq.export.bundle.planning import Shapes, bind_shapes, plan
+from relayq.export.bundle.planning import bind_shapes, plan
 from relayq.export.bundle.processor import architecture_of, isa_for
 from relayq.export.bundle.sources import Bundle, prefix_for, sources
 from relayq.ir import IRModule, verify
 from relayq.passes.bind import BindParams
 from relayq.runtime.files import PathLike, as_path, atomic_write, quoted
 from relayq.runtime.limits import thread_count
+from relayq.runtime.shapes import Shapes
 
 __all__ = ["Bundle", "to_bundle"]
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from relayq.backend.compiled import lower
@@ -11,16 +9,13 @@ from relayq.backend.cpu import CpuKernels
 from relayq.backend.device import Plan
 from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
-from relayq.errors import Error, suggest
+from relayq.errors import Error, listed
 from relayq.ir import ITEM, Function, Node, Symbolic, dims, specialize
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 from relayq.passes.lowering.fuse import varying_nodes
 from relayq.runtime.program import Program
-
-Shapes = Mapping[str, Sequence[int]] | Sequence[int]
-
-_NODES_SHOWN = 10
+from relayq.runtime.shapes import Shapes, given_sizes
 
 
 class Planned(NamedTuple):
@@ -51,12 +46,11 @@ def plan(function: Function, sizes: dict[str, int], isa: Isa, threads: int) -> P
     if sizes and _interpreted(lowered, device):
         lowered = lower(specialize(function, sizes), device)
     if nodes := _interpreted(lowered, device):
-        names = list(dict.fromkeys(f"{node.op.name} at {node.label!r}" for node in nodes))
-        more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
+        names = dict.fromkeys(f"{node.op.name} at {node.label!r}" for node in nodes)
         raise Error(
             f"a bundle has no interpreter, and there is no compiled kernel for "
-            f"{', '.join(names[:_NODES_SHOWN])}{more}; take the part that has kernels with "
-            "relayq.cut, and do the rest in C"
+            f"{listed(names, 10, str)}; take the part that has kernels with relayq.cut, and do "
+            "the rest in C"
         )
     program = Scheduler(lowered, device).program(sizes)
     return Planned(program, {step.kernel: device.codes[step.kernel] for step in program.steps})
@@ -70,17 +64,8 @@ def _interpreted(function: Function, device: _Recorder) -> list[Node]:
 
 def bind_shapes(function: Function, shape: Shapes | None) -> dict[str, int]:
     """A value for each symbolic size of the inputs."""
-    inputs = {param.label: param for param in function.params}
-    given = _by_name(shape, list(inputs))
-    sizes: dict[str, int] = {}
-    for name, wanted in given.items():
-        for dim, size in zip(inputs[name].shape, wanted, strict=False):
-            if isinstance(dim, Symbolic) and dim.name is not None:
-                sizes.setdefault(dim.name, size)
-    bound = {name: tuple(dims.substitute(d, sizes) for d in x.shape) for name, x in inputs.items()}
-    for name, wanted in given.items():
-        if bound[name] != wanted:
-            raise Error(f"shape gives {wanted} for the input {name!r}, which takes {bound[name]}")
+    sizes = given_sizes(function, shape)
+    bound = {x.label: [dims.substitute(dim, sizes) for dim in x.shape] for x in function.params}
     if unbound := [
         f"{dim} (axis {axis} of {name!r})"
         for name, dimensions in bound.items()
@@ -92,23 +77,3 @@ def bind_shapes(function: Function, shape: Shapes | None) -> dict[str, int]:
             f"{', '.join(unbound)}; give shape={{input: sizes}}, or --shape on the command line"
         )
     return sizes
-
-
-def _by_name(shape: Shapes | None, inputs: list[str]) -> dict[str, tuple[int, ...]]:
-    if shape is None:
-        return {}
-    if not isinstance(shape, Mapping):
-        if len(inputs) != 1:
-            raise Error(f"shape must map names of inputs to sizes; the inputs are {inputs}")
-        shape = {inputs[0]: shape}
-    found = {}
-    for name, sizes in shape.items():
-        if name not in inputs:
-            raise Error(f"there is no input {name!r}, only {inputs}{suggest(name, inputs)}")
-        try:
-            found[name] = tuple(map(operator.index, sizes))
-        except TypeError:
-            raise Error(f"the shape of {name!r} must be whole numbers, not {sizes!r}") from None
-        if any(size < 0 for size in found[name]):
-            raise Error(f"the shape of {name!r} has a negative size: {sizes!r}")
-    return found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from relayq.ir import Array, Origin, TensorType
+from relayq.ir.names import Names
 
 
 @dataclass(eq=False)
@@ -66,20 +66,6 @@ def element_type(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-class _Distinct:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._counts: Counter[str] = Counter()
-
-    def __call__(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            self._counts[stem] += 1
-            name = f"{stem}_{self._counts[stem]}"
-        self._taken.add(name)
-        return name
-
-
 class Serializer:
     """Turns the model's graph into its proto. All initializers are the outermost graph's."""
 
@@ -91,7 +77,7 @@ class Serializer:
             if tensor in live and tensor not in self._names and name not in taken:
                 self._names[tensor] = name
                 taken.add(name)
-        self._tensor_name, self._step_name = _Distinct(taken), _Distinct()
+        self._tensor_name, self._step_name = Names(taken).fresh, Names().fresh
         self._stored: dict[Tensor, Array] = {}
         self.proto = self._graph(graph)
         self.stored_bytes = sum(value.nbytes for value in self._stored.values())

@@ -14,6 +14,7 @@ from relayq.frontend.mxnet.inputs import checked_shapes, input_types
 from relayq.frontend.mxnet.registry import CONVERTERS, computed_as, convert
 from relayq.frontend.mxnet.sources import load
 from relayq.ir import Array, IRModule, Node, Origin, verify
+from relayq.ir.names import Names
 from relayq.ir.types import require
 
 
@@ -34,7 +35,7 @@ def import_model(
         elif operation.name not in tensors.variables:
             tensors.add_weight(operation.name, source.weights[operation.name])
     names, outputs = zip(*map(tensors.find, source.graph.outputs), strict=True)
-    function, params = builder.finish(inputs, outputs, map(_Names().fresh, names))
+    function, params = builder.finish(inputs, outputs, map(Names().fresh, names))
     return verify(IRModule.from_expr(function)), params
 
 
@@ -53,27 +54,13 @@ def _require_known_operators(graph: Graph) -> None:
         )
 
 
-class _Names:
-    """MXNet lets nodes share a name, as when a block is called twice. Reports cannot."""
-
-    def __init__(self) -> None:
-        self._repeats: dict[str, int] = {}
-
-    def fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._repeats:
-            self._repeats[stem] += 1
-            name = f"{stem}_{self._repeats[stem]}"
-        self._repeats[name] = 0
-        return name
-
-
 class _Tensors:
     """What the nodes converted so far have become."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._layers = _Names()
+        # MXNet lets nodes share a name, as when a block is called twice. Reports cannot.
+        self._layers = Names()
         self._results: dict[Operation, list[tuple[str, Node]]] = {}
         self.variables: dict[str, Node] = {}
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from relayq.errors import Error, suggest
+from relayq.errors import Error, listed, suggest
 from relayq.frontend.builder import Builder
 from relayq.frontend.mxnet.graph import Operation
 from relayq.frontend.mxnet.registry import Ints, learned_inputs, read_attribute
 from relayq.frontend.mxnet.sources import Source
-from relayq.ir import Dim, TensorType
+from relayq.ir import TensorType
 from relayq.ir.types import require
 
 Sizes = tuple[int | str | None, ...]
@@ -22,7 +22,6 @@ _KEEP_SHAPE = (
     "broadcast_mul", "broadcast_sub", "identity",
 )  # fmt: skip
 _SPACE = ("depth", "height", "width")
-_NAMES_SHOWN = 5
 
 
 def checked_shapes(shape: Any) -> dict[str, Sizes]:
@@ -63,16 +62,9 @@ def input_types(
     final = {name: sizes for name, sizes in shapes.items() if name in variables}
     batch = "batch" if len(free) == 1 else None  # nothing says that two inputs' batches are equal
     final |= {n: _own_shape(variables[n], source, batch) for n in free if n not in final}
-    symbols = {n: builder.named_symbol(n) for s in final.values() for n in s if isinstance(n, str)}
-
-    def dim(name: str, axis: int, size: int | str | None) -> Dim:
-        if size is None:
-            return builder.fresh_symbol(f"{name}_{axis}")
-        return symbols[size] if isinstance(size, str) else size
-
     return {
-        name: TensorType([dim(name, *e) for e in enumerate(sizes)], dtypes.get(name, "float32"))
-        for name, sizes in final.items()
+        name: TensorType(sizes, dtypes.get(name, "float32"))
+        for name, sizes in builder.input_shapes(final).items()
     }
 
 
@@ -82,15 +74,13 @@ def _require_weights(source: Source, unexplained: set[str]) -> None:
     missing = list(dict.fromkeys(name for name in learned if name in unexplained))
     if not missing:
         return
-    listed = ", ".join(map(repr, missing[:_NAMES_SHOWN]))
-    listed += f" and {len(missing) - _NAMES_SHOWN} more" if missing[_NAMES_SHOWN:] else ""
     if not source.weights:
         advice = "pass them, or their .params file, as arg_params"
     elif all("." in name for name in source.weights):
         advice = "the names are those of save_parameters: write the files with block.export"
     else:
         advice = "check that they belong to this symbol, and that aux_params are among them"
-    raise Error(f"the parameters lack {listed}; {advice}")
+    raise Error(f"the parameters lack {listed(missing, 5)}; {advice}")
 
 
 def _own_shape(variable: Operation, source: Source, batch: str | None) -> Sizes:

@@ -16,6 +16,7 @@ from relayq.frontend.mxnet.graph import Graph, read_graph
 from relayq.ir import Array
 from relayq.ir.types import require
 from relayq.runtime.feeds import as_array
+from relayq.runtime.files import quoted, read_bytes
 
 T = TypeVar("T")
 _ACCEPTED = "a Gluon block, a Symbol or the path of a -symbol.json file"
@@ -34,7 +35,7 @@ def load(model: Any, input_names: Sequence[str], *given: Parameters) -> Source:
         path = Path(model)
         require(path.suffix != ".params", f"give the -symbol.json file, and arg_params='{path}'")
         graph = _read_file(path, read_graph, "symbol")
-        return Source(graph, _weights(stores or _checkpoint_beside(path)))
+        return Source(graph, _weights(stores or _only_checkpoint(path)))
     mxnet = _import_mxnet(model)
     if isinstance(model, mxnet.sym.Symbol):
         return Source(read_graph(model.tojson()), _weights(stores))
@@ -51,17 +52,20 @@ def _kind(value: Any) -> str:
 
 
 def _read_file(path: Path, read: Callable[[bytes], T], kind: str) -> T:
+    data = read_bytes(path, what := f"the MXNet {kind} file")
     try:
-        return read(path.read_bytes())
-    except OSError as problem:
-        raise Error(f"cannot read the MXNet {kind} file '{path}': {problem.strerror}") from None
+        return read(data)
     except Error as problem:
-        raise Error(f"cannot read the MXNet {kind} file '{path}': {problem}") from None
+        raise Error(f"cannot read {what} {quoted(path)}: {problem}") from None
 
 
-def _checkpoint_beside(symbol: Path) -> list[Path]:
-    pattern = re.escape(symbol.name.removesuffix("-symbol.json")) + r"-\d+\.params"
-    found = sorted(path for path in symbol.parent.iterdir() if re.fullmatch(pattern, path.name))
+def checkpoints_beside(symbol: Path) -> list[Path]:
+    pattern = re.escape(re.sub(r"(?i)(-symbol)?\.json$", "", symbol.name)) + r"-\d+\.params"
+    return sorted(path for path in symbol.parent.iterdir() if re.fullmatch(pattern, path.name))
+
+
+def _only_checkpoint(symbol: Path) -> list[Path]:
+    found = checkpoints_beside(symbol)
     names = ", ".join(path.name for path in found)
     require(len(found) < 2, f"'{symbol}' has several checkpoints; give one as arg_params: {names}")
     return found

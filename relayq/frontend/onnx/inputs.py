@@ -9,7 +9,7 @@ from onnx import ValueInfoProto
 from relayq.errors import Error, suggest
 from relayq.frontend.builder import Builder
 from relayq.frontend.onnx.loading import dtype_name
-from relayq.ir import Dim, TensorType
+from relayq.ir import TensorType
 from relayq.ir.types import require
 
 # What exporters write for a size that they do not know, and that equals no other.
@@ -31,19 +31,8 @@ def input_types(
         if sizes is None:
             raise Error(f"the file gives input {name!r} no shape: pass shape={{{name!r}: (...)}}")
         final[name] = [named.get(size, size) if isinstance(size, str) else size for size in sizes]
-    symbols = {n: builder.named_symbol(n) for s in final.values() for n in s if isinstance(n, str)}
-
-    def dim(name: str, axis: int, size: Size) -> Dim:
-        if size is None:
-            return builder.fresh_symbol(f"{name}_{axis}")
-        return symbols[size] if isinstance(size, str) else size
-
-    return {
-        value.name: TensorType(
-            [dim(value.name, *entry) for entry in enumerate(final[value.name])], _dtype(value)
-        )
-        for value in inputs
-    }
+    symbolic = builder.input_shapes(final)
+    return {value.name: TensorType(symbolic[value.name], _dtype(value)) for value in inputs}
 
 
 def _dtype(value: ValueInfoProto) -> str:

@@ -16,6 +16,7 @@ from relayq.frontend.pytorch.arguments import Arguments, Flattened
 from relayq.frontend.pytorch.assumptions import Assumption, find_assumptions
 from relayq.frontend.pytorch.conversion import Imported, convert
 from relayq.frontend.pytorch.tracing import explained, tracing
+from relayq.runtime.files import open_input, quoted
 
 
 def is_exported(source: Any) -> bool:
@@ -23,20 +24,20 @@ def is_exported(source: Any) -> bool:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    where = repr(os.fspath(path))
-    try:
-        with open(path, "rb") as file:
-            members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-            if not any(name.endswith(("archive_format", "_program.json")) for name in members):
-                raise Error(
-                    f"{where} is truncated, or was not written by torch.export.save; for a "
-                    "checkpoint, load it into its nn.Module and pass that with example inputs"
-                )
-            file.seek(0)
-            with tracing(), explained(f"PyTorch cannot load {where}"):
-                return torch.export.load(file)
-    except (OSError, ValueError, zipfile.BadZipFile) as problem:
-        raise Error(f"cannot read {where}: {getattr(problem, 'strerror', problem)}") from None
+    where = quoted(path)
+    with open_input(path, "the model") as file:
+        try:
+            members = zipfile.ZipFile(file).namelist()
+        except (ValueError, zipfile.BadZipFile):
+            members = []
+        if not any(name.endswith(("archive_format", "_program.json")) for name in members):
+            raise Error(
+                f"{where} is truncated, or was not written by torch.export.save; for a "
+                "checkpoint, load it into its nn.Module and pass that with example inputs"
+            )
+        file.seek(0)
+        with tracing(), explained(f"PyTorch cannot load {where}"):
+            return torch.export.load(file)
 
 
 def import_program(program: Any) -> Imported:

@@ -97,9 +97,7 @@ def conv_transpose(
             before = _halves(dims.maximum(total, 0), auto_pad)[0]
             after = total - before if output_shape else dims.maximum(total, 0) - before
         attrs["padding"][index] = before, after - extra
-    inputs, outputs = weight.shape[:2]
-    grouped = compose.reshape(weight, (group, inputs // group, outputs, *window))
-    weight = compose.flatten(compose.move_axis(grouped, 1, 2), 0, 2)
+    weight = compose.outputs_first(weight, group)
     return _with_bias(ops.conv_transpose(x, weight, groups=group, **attrs), bias)
 
 
