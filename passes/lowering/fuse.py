@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from relayq import ops
 from relayq.ir import Function, Fusion, Node, substitute, transform, variable
@@ -38,13 +40,13 @@ class FuseOps(FunctionPass):
         """The members of each group, last first, by its last."""
         groups: dict[Node, list[Node]] = {}
         roots: dict[Node, Node] = {}
-        outputs, varying = set(function.outputs), varying_nodes(function)
+        ends, varying = {*function.outputs, *_narrow_ends(function)}, varying_nodes(function)
         for node in reversed(function.nodes):
             if node not in varying or node.op.fusion is Fusion.OPAQUE or not self.can_fuse(node):
                 continue
             readers = function.readers[node]
             root, *others = {roots.get(reader) for reader in readers} or {None}
-            if root is None or others or node in outputs or not _joins(node, readers, groups[root]):
+            if root is None or others or node in ends or not _joins(node, readers, groups[root]):
                 root = node
             roots[node] = root
             groups.setdefault(root, []).append(node)
@@ -58,6 +60,24 @@ def varying_nodes(function: Function) -> set[Node]:
         if not node.op.pure or not varying.isdisjoint(node.inputs):
             varying.add(node)
     return varying
+
+
+def _narrow_ends(function: Function) -> Iterator[Node]:
+    """Where the results of two anchors meet, one goes through memory: the one with fewer bytes."""
+    narrowest: dict[Node, Node] = {}  # the best place to stop on the way from an anchor to a node
+    for node in function.nodes:
+        if node.op.fusion is Fusion.ANCHOR:
+            narrowest[node] = node
+        elif node.op.fusion is Fusion.ELEMENTWISE:
+            alone = (x for x in node.inputs if x in narrowest and len(function.readers[x]) == 1)
+            if stops := [narrowest[x] for x in alone if x.shape == node.shape]:
+                widest = max(stops, key=_itemsize)
+                yield from (stop for stop in stops if _itemsize(stop) < _itemsize(widest))
+                narrowest[node] = min(node, widest, key=_itemsize)
+
+
+def _itemsize(node: Node) -> int:
+    return np.dtype(node.dtype).itemsize
 
 
 def _joins(node: Node, readers: Sequence[Node], members: list[Node]) -> bool:

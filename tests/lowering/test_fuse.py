@@ -46,6 +46,13 @@ def test_a_value_read_twice_by_one_epilogue_stays_in_registers():
     assert groups(body) == [["nn.dense", "sigmoid", "multiply"]]
 
 
+def test_of_two_layers_that_meet_the_narrower_result_goes_through_memory():
+    codes = 'cast(cast(nn.dense(%x, %w), dtype="uint8"), dtype="float32")'
+    for body in (f"add(nn.dense(%x, %w), {codes})", f"add({codes}, nn.dense(%x, %w))"):
+        first, second = groups(f"return {body}")
+        assert (first, sorted(second)) == (["nn.dense", "cast"], ["add", "cast", "nn.dense"])
+
+
 def test_a_kernel_has_one_anchor():
     body = "return add(nn.dense(%x, %w), nn.softmax(%x, axis=1))"
     assert groups(body) == [["nn.dense"], ["nn.softmax", "add"]]
