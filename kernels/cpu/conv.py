@@ -24,7 +24,7 @@ from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import join_groups, pack_panels
-from relayq.kernels.cpu.windows import Windows
+from relayq.kernels.cpu.routes import Routes, Tiling
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
 from relayq.runtime.views import View
@@ -56,7 +56,7 @@ class _Windowed(Kernel):
         self._depth_bytes = weights.shape[-1] * weights.itemsize
         self._zero_point = self.anchor.attrs.get("zero_point", 0)
         # Pad with the zero point: it is the code for 0.0.
-        padding = np.full(self._groups * weights.shape[-1], self._zero_point, data.dtype)
+        padding = np.full(weights.shape[2:], self._zero_point, data.dtype)
         self._padding = self.constants.add(padding).address
         vectors = gemm.tile_vectors(self._columns, data.dtype, self.isa)
         ragged, spare = (
@@ -87,8 +87,11 @@ class _Windowed(Kernel):
         )
         inputs = Strided.of(image.address, (image.strides[0], 0))
         results = [Strided.of(r.address, as_pixel_rows(r).strides[:2]) for r in call.results]
-        windows = Windows.of(slides, image, result, self._padding, call.constant)
-        return launch(self.code, grid.tasks, grid, panels, inputs, *results, windows)
+        height = self.isa.tiles(self.code.dtype)[self.code.vectors]
+        adds_nothing = self.code.dtype == "float32" or self._zero_point == self.isa.code_offset
+        tiling = Tiling(height, self._depth_bytes, skips_padding=adds_nothing)
+        routes = Routes.of(slides, image, result, tiling, self._padding, call.constant)
+        return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes)
 
 
 class Conv(_Windowed):

@@ -14,7 +14,7 @@ from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
 from relayq.kernels.cpu.isa import DOT_BYTES, Isa
-from relayq.kernels.cpu.windows import Windows
+from relayq.kernels.cpu.routes import Routes
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
 SHORT_TILE_ROWS = 2
@@ -28,7 +28,7 @@ class Panels(NamedTuple):
 
     weights: Strided  # its rows are the steps along the depth
     panel_bytes: Word
-    depth_bytes: Word  # of one input row, or of one tap
+    depth_bytes: Word  # of one input row
     group_panels: Word
     group_columns: Word
     group_bytes: Word  # from one group's input channels to the next's
@@ -67,7 +67,7 @@ class _Gemm:
         self.panels = v.arguments(Panels)
         self.inputs = v.arguments(Strided)
         self.out = Writer(v, code.epilogue)
-        self.windows = v.arguments(Windows) if code.windowed else None
+        self.routes = v.arguments(Routes) if code.windowed else None
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
@@ -100,22 +100,28 @@ class _Gemm:
         else:
             starts = [v.constant(0, "float32", v.isa.lanes)] * self.code.vectors
         totals = [[Variable(start) for start in starts] for _ in rows]
-        if self.windows is None:
-            self._accumulate(totals, [self.inputs.at(piece.outer, r) for r in rows], weights, panel)
+        if self.routes is None:
+            sources = [self.inputs.at(piece.outer, row) for row in rows]
+            self._accumulate(totals, sources, self.panels.depth_bytes, weights, panel)
         else:
-            pixels = [self.windows.pixel(v, self.inputs.at(piece.outer), row) for row in rows]
-            with v.loop(0, self.windows.taps) as tap:
-                sources = [self.windows.tap(v, p, tap, panel.channel_offset) for p in pixels]
-                self._accumulate(totals, sources, weights, panel)
-            rows = [pixel.row for pixel in pixels]
+            image, first = self.inputs.at(piece.outer), weights.value
+            for run in self.routes.follow(v, image, first_row, height, panel.channel_offset):
+                weights.value = first + run.first_step * (self.width * DOT_BYTES)
+                self._accumulate(totals, run.sources, run.nbytes, weights, panel)
+            rows = self.routes.rows(v, first_row, height)
         tile = [[total.value for total in row] for row in totals]
         self.out.store(tile, piece.outer, rows, panel.column, panel.columns)
 
     def _accumulate(
-        self, totals: list[list[Variable]], sources: list[Value], weights: Variable, panel: Panel
+        self,
+        totals: list[list[Variable]],
+        sources: list[Value],
+        nbytes: Value,
+        weights: Variable,
+        panel: Panel,
     ) -> None:
         v, spare = self.v, self.code.spare_bytes
-        whole = self.panels.depth_bytes - spare
+        whole = nbytes - spare
         with v.loop(0, whole, DOT_BYTES) as k:
             vectors = self._next_weights(weights, panel)
             for row, source in zip(totals, sources, strict=True):

@@ -16,7 +16,8 @@ def layer(rng, op, x, weight_shape, **attrs):
     weights = weights_for(rng, weight_shape, x.dtype)
     if x.dtype == "float32":
         return op(x, weights, **attrs)
-    return qnn.FORMS[op](x, weights, zero_point=int(rng.integers(256)), **attrs)
+    zero_point = int(rng.choice([0, rng.integers(256)]))  # at 0, padding is left out of the sums
+    return qnn.FORMS[op](x, weights, zero_point=zero_point, **attrs)
 
 
 def random_window(rng, rank, most=4):
@@ -34,7 +35,7 @@ def test_convolution(target, dtype, seed):
     rng = np.random.default_rng(seed)
     rank = int(rng.choice([1, 2, 2, 3]))
     groups, inputs, outputs = (
-        int(rng.choice(n)) for n in ([1, 1, 2, 6], [1, 3, 6, 17], [2, 7, 61])
+        int(rng.choice(n)) for n in ([1, 1, 2, 6], [1, 3, 6, 8, 17], [2, 7, 61])
     )
     window, attrs = random_window(rng, rank)
     x = var("x", (rng.integers(1, 4), groups * inputs, *rng.integers(7, 12, rank)), dtype)
