@@ -188,6 +188,11 @@ class Value:
     def lane(self, index: int) -> Value:
         return self.like(self.b.extract_element(self.raw, ir.IntType(32)(index)))
 
+    def all(self) -> Value:
+        """Whether every lane of a mask is set."""
+        name = f"llvm.vector.reduce.and.{self.suffix}"
+        return self.like(call(self.b, name, llvm_type("bool"), self.raw))
+
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes into one scalar."""
         x = self
@@ -208,6 +213,17 @@ def concatenate(parts: Sequence[Value]) -> Value:
         picks = range(2 * (even[0].lanes or 1))
         parts = [a.shuffle(picks, b) for a, b in zip(even[::2], even[1::2], strict=True)]
     return parts[0].part(0, total)
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane `i` combines all lanes of `vectors[i]`, for a third of the cost of folding each."""
+    lanes = vectors[0].lanes or 1
+    assert len(vectors) <= lanes
+    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(a.shuffle(evens, b), a.shuffle(odds, b)) for a, b in pairs]
+    return vectors[0]
 
 
 def interleave(parts: Sequence[Value]) -> Value:

@@ -5,6 +5,7 @@ Where the node allows it, both products run on pairs of int16, at twice the rate
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -17,15 +18,15 @@ from relayq import ops
 from relayq.ir import Node
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
-from relayq.kernels.common.values import Value
+from relayq.kernels.common.values import Value, fold_each
 from relayq.kernels.cpu import gemm
-from relayq.kernels.cpu.builder import Builder, Variable
+from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Variable
 from relayq.kernels.cpu.copy import copy_launches
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
 from relayq.kernels.cpu.halves import FLOAT, HALF, HalvesCode, halves_launches
 from relayq.kernels.cpu.kernel import Code, Kernel
-from relayq.kernels.cpu.sweeps import load_vectors
-from relayq.kernels.cpu.vector_math import VectorMath
+from relayq.kernels.cpu.sweeps import Combine, load_vectors
+from relayq.kernels.cpu.vector_math import LOG_OF_ZERO, VectorMath
 from relayq.runtime.program import round_up
 from relayq.runtime.views import View
 
@@ -70,10 +71,12 @@ class _Attention:
         scores = [first + sizes.score_bytes * row for row in range(self.height)]
         with v.loop(piece.first_row, piece.end_row, self.height) as start:
             rows = [(start + row).minimum(piece.end_row - 1) for row in range(self.height)]
+            with v.loop(0, piece.end_column * FLOAT, CACHE_LINE) as line:
+                for row in rows:
+                    v.prefetch(self.out.at(piece.outer, row) + line)
             tops = self._score(rows, scores)
-            totals = self._weigh(scores, tops)
-            scales = [(sizes.keys > 0).select(1 / total, 0) for total in totals]
-            self._mix_values(rows, scores, scales)
+            keys = self._heeded_keys(scores, tops) if self.code.masked else sizes.keys
+            self._mix_values(rows, scores, self._weigh(scores, tops, keys), keys)
 
     def _score(self, rows: list[Value], scores: list[Value]) -> list[Value]:
         """Store the scores, with -inf after the last key, and give each row's greatest."""
@@ -101,7 +104,7 @@ class _Attention:
                             score = v.first_lanes(count, lanes).select(score, -math.inf)
                         v.store(address + (key + i * lanes) * FLOAT, score)
                         top.value = top.value.maximum(score)
-        return [top.value.fold(Value.maximum) for top in tops]
+        return self._by_row(_folded(tops, Value.maximum))
 
     def _biases(self, row: Value, key: Value, vectors: int, count: Value | None) -> list[Value]:
         if self.mask is None:
@@ -109,46 +112,64 @@ class _Attention:
         address = self.mask.at(self.piece.outer, row)
         return load_vectors(self.v, address, "float32", key, vectors, count)
 
-    def _weigh(self, scores: list[Value], tops: list[Value]) -> list[Value]:
-        """Turn scores into weights, in place, and give what each row's result is divided by."""
-        v, lanes, keys = self.v, self.v.isa.lanes, self.sizes.keys
+    def _heeded_keys(self, scores: list[Value], tops: list[Value]) -> Value:
+        """How many keys matter: padding and causal masks leave the last ones with weights of 0."""
+        v, lanes = self.v, self.v.isa.lanes
+        last = Variable((self.sizes.keys - 1) & -lanes)
+
+        def is_unheeded() -> Value:
+            block = (v.load(address + last.value * FLOAT, "float32", lanes) for address in scores)
+            far = [x - top < LOG_OF_ZERO for x, top in zip(block, tops, strict=True)]
+            return functools.reduce(operator.and_, far).all()
+
+        with v.when(last.value > 0), v.repeat(lambda: (last.value > 0) & is_unheeded()):
+            last.value -= lanes
+        return (last.value + lanes).minimum(self.sizes.keys)
+
+    def _weigh(self, scores: list[Value], tops: list[Value], keys: Value) -> list[Value]:
+        """Turn scores into weights, in place, and give what each row's result is multiplied by."""
+        v, m, lanes, in_halves = self.v, VectorMath(self.v), self.v.isa.lanes, self.code.in_halves
         zeros = v.constant(0, "float32", lanes)
         totals, scaled_totals, peaks = ([Variable(zeros) for _ in scores] for _ in range(3))
         with v.loop(0, keys, lanes) as key:
-            steps = self._scales(2, key, 1, keys - key)[0] if self.code.in_halves else None
+            steps = self._scales(2, key, 1, keys - key)[0] if in_halves else None
             for row, address in enumerate(scores):
                 shifted = v.load(address + key * FLOAT, "float32", lanes) - tops[row]
-                weights = VectorMath(v).exp_of_negative(shifted)
+                weights = m.exp_of_negative(shifted, coarse=in_halves)
                 totals[row].value += weights
                 if steps is not None:  # each weight takes on the scale of its value
                     weights *= steps
                     scaled_totals[row].value += weights
                     peaks[row].value = peaks[row].value.maximum(weights)
                 v.store(address + key * FLOAT, weights)
-        sums = [total.value.fold(operator.add) for total in totals]
-        if not self.code.in_halves:
-            return sums
-        gains = [
-            (_WEIGHT_TOTAL / total.value.fold(operator.add)).minimum(
-                _LARGEST_HALF / peak.value.fold(Value.maximum)
+        sums = _folded(totals, operator.add)
+        if in_halves:
+            limits = zip(
+                _folded(scaled_totals, operator.add), _folded(peaks, Value.maximum), strict=True
             )
-            for total, peak in zip(scaled_totals, peaks, strict=True)
-        ]
-        with v.loop(0, keys, lanes) as key:
-            for address, gain in zip(scores, gains, strict=True):
-                weights = v.load(address + key * FLOAT, "float32", lanes) * gain
-                v.store(address + key * HALF, VectorMath(v).round_to_halves(weights))
-        return list(map(operator.mul, sums, gains))
+            gains = [(_WEIGHT_TOTAL / total).minimum(_LARGEST_HALF / top) for total, top in limits]
+            sums = list(map(operator.mul, sums, gains))
+            with v.loop(0, keys, lanes) as key:
+                for address, gain in zip(scores, self._by_row(gains), strict=True):
+                    weights = v.load(address + key * FLOAT, "float32", lanes)
+                    v.store(address + key * HALF, m.round_product(weights, gain).cast("int16"))
+        return self._by_row([(keys > 0).select(1 / total, 0) for total in sums])
+
+    def _by_row(self, vectors: list[Value]) -> list[Value]:
+        lanes = self.v.isa.lanes
+        return [vectors[row // lanes].lane(row % lanes) for row in range(self.height)]
 
     def _scales(self, operand: int, key: Value, vectors: int, count: Value | None) -> list[Value]:
         address = self.row_scales[operand].at(self.piece.outer)
         return load_vectors(self.v, address, "float32", key, vectors, count)
 
-    def _mix_values(self, rows: list[Value], weights: list[Value], scales: list[Value]) -> None:
+    def _mix_values(
+        self, rows: list[Value], weights: list[Value], scales: list[Value], keys: Value
+    ) -> None:
         v, piece, lanes, vectors = self.v, self.piece, self.v.isa.lanes, self.code.value_vectors
         with v.loop(0, piece.end_column, vectors * lanes) as column:
             count = piece.end_column - column
-            words = self.sizes.keys + 1 >> 1 if self.code.in_halves else self.sizes.keys
+            words = keys + 1 >> 1 if self.code.in_halves else keys
             tile = self._product(weights, self.values, words, column, vectors, count)
             for row, sums, scale in zip(rows, tile, scales, strict=True):
                 target = self.out.at(piece.outer, row) + column * FLOAT
@@ -174,6 +195,13 @@ class _Attention:
                 for total, vector in zip(row, step, strict=True):
                     total.value = dot(total.value, inputs, vector)
         return [[total.value.cast("float32") for total in row] for row in totals]
+
+
+def _folded(rows: list[Variable], combine: Combine) -> list[Value]:
+    """Vectors with a lane for each row."""
+    vectors = [row.value for row in rows]
+    lanes = vectors[0].lanes or 1
+    return [fold_each(vectors[i : i + lanes], combine) for i in range(0, len(rows), lanes)]
 
 
 class Attention(Kernel):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Index: TypeAlias = Value | int
 
+CACHE_LINE = 64
 Record = TypeVar("Record", bound=tuple[Any, ...])
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

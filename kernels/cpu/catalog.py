@@ -11,7 +11,8 @@ from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.pool import Pool
 from relayq.kernels.cpu.recurrent import Recurrent
 from relayq.kernels.cpu.reduce import Reduce
-from relayq.kernels.cpu.rows import QuantizeRows, Rowwise
+from relayq.kernels.cpu.row_codes import QuantizeRows
+from relayq.kernels.cpu.rows import Rowwise
 from relayq.kernels.cpu.take import Take
 
 # The first that supports a node runs it, so special cases come before general ones.

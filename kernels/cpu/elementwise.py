@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, launch, with_columns
-from relayq.kernels.common.strided import arrange
+from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.cpu.builder import Builder
-from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.epilogue import Producer, Writer
+from relayq.kernels.cpu.grid import Grid, Piece
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import UNROLL, sweep
 from relayq.runtime.views import View, merge_axes
@@ -20,11 +20,18 @@ class ElementwiseCode:
 
     def emit(self, v: Builder) -> None:
         piece = v.arguments(Grid).piece(v)
-        out = Writer(v, self.epilogue)
-        unused = v.constant(0, "int32", v.isa.lanes)
-        with v.loop(piece.first_row, piece.end_row) as row:
-            for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
-                out.store([[unused] * vectors], piece.outer, [row], column, count)
+        self.bind(v)(piece, None)
+
+    def bind(self, v: Builder) -> Producer:
+        writer, unused = Writer(v, self.epilogue), v.constant(0, "int32", v.isa.lanes)
+
+        def produce(piece: Piece, target: Strided | None) -> None:
+            out = writer.aimed_at(target)
+            with v.loop(piece.first_row, piece.end_row) as row:
+                for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
+                    out.store([[unused] * vectors], piece.outer, [row], column, count)
+
+        return produce
 
 
 class Elementwise(Kernel):

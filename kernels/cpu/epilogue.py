@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from relayq.ir import Node
 from relayq.kernels.common.epilogue import Epilogue, Instruction, tables_of
 from relayq.kernels.common.strided import Strided
 from relayq.kernels.common.values import Value, bytes_of, concatenate
-from relayq.kernels.cpu.builder import Builder, Index
+from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Index
+from relayq.kernels.cpu.grid import Piece
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.vector_math import VectorMath
+
+# Emits a kernel's work on a piece. Given a view, it writes there and not to the kernel's result.
+Producer = Callable[[Piece, Strided | None], None]
 
 
 def has_vector_form(node: Node, isa: Isa) -> bool:
@@ -47,6 +52,23 @@ class Writer:
             )
             if not (operand.per_row or operand.per_column)
         }
+
+    def aimed_at(self, target: Strided | None) -> Writer:
+        writer = copy.copy(self)
+        writer.result = target or self.result
+        return writer
+
+    def prefetch(
+        self, outer: Sequence[Index], rows: Sequence[Value], column: Value, columns: int
+    ) -> None:
+        """Ask for the lines that storing a tile will touch."""
+        operands = zip(self.views, self.epilogue.operands, strict=True)
+        whole = [(view, x.dtype) for view, x in operands if x.per_row and x.per_column]
+        for view, dtype in [(self.result, self.epilogue.dtype), *whole]:
+            for row in rows:
+                start = view.at(outer, row) + column * bytes_of(dtype)
+                for skip in range(0, columns * bytes_of(dtype), CACHE_LINE):
+                    self.v.prefetch(start + skip)
 
     def store(
         self,

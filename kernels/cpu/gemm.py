@@ -93,7 +93,11 @@ class _Gemm:
 
     def _tile(self, panel: Panel, first_row: Value, height: int) -> None:
         v, piece = self.v, self.piece
-        rows = [(first_row + row).minimum(piece.end_row - 1) for row in range(height)]
+        if self.routes is None:
+            rows = [(first_row + row).minimum(piece.end_row - 1) for row in range(height)]
+        else:
+            rows = self.routes.rows(v, first_row, height)
+        self.out.prefetch(piece.outer, rows, panel.column, self.width)
         weights = Variable(panel.address)
         if self.sums == "int32":  # a panel starts with the zero point's share of each sum
             starts = self._next_weights(weights, panel)
@@ -108,7 +112,6 @@ class _Gemm:
             for run in self.routes.follow(v, image, first_row, height, panel.channel_offset):
                 weights.value = first + run.first_step * (self.width * DOT_BYTES)
                 self._accumulate(totals, run.sources, run.nbytes, weights, panel)
-            rows = self.routes.rows(v, first_row, height)
         tile = [[total.value for total in row] for row in totals]
         self.out.store(tile, piece.outer, rows, panel.column, panel.columns)
 
@@ -122,12 +125,20 @@ class _Gemm:
     ) -> None:
         v, spare = self.v, self.code.spare_bytes
         whole = nbytes - spare
-        with v.loop(0, whole, DOT_BYTES) as k:
+
+        def step(k: Value) -> None:
             vectors = self._next_weights(weights, panel)
             for row, source in zip(totals, sources, strict=True):
                 add_products(v, row, v.load(source + k, self.sums), vectors)
+
+        pairs = whole & -2 * DOT_BYTES
+        with v.loop(0, pairs, 2 * DOT_BYTES) as k:
+            step(k)
+            step(k + DOT_BYTES)
             v.prefetch(self.ahead.value)
-            self.ahead.value += self.panels.prefetch_step
+            self.ahead.value += 2 * self.panels.prefetch_step
+        with v.when(pairs < whole):
+            step(pairs)
         if spare:
             vectors = self._next_weights(weights, panel)
             for row, source in zip(totals, sources, strict=True):

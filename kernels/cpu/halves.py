@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from relayq.kernels.common.kernel import Launch, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
-from relayq.kernels.common.values import Value
+from relayq.kernels.common.values import Value, fold_each
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
 from relayq.kernels.cpu.vector_math import VectorMath
@@ -32,37 +32,41 @@ class HalvesCode:
         piece, limit = v.arguments(Grid).piece(v), v.arguments(Limit).largest_code
         source, target, scales = (v.arguments(Strided) for _ in range(3))
         m, lanes, unit = VectorMath(v), v.isa.lanes, 1 / limit.cast("float32")
+        inverses = v.scratch(lanes * FLOAT)
 
-        def measured(row: Value) -> Callable[[Value, Value | None], Value]:
-            address = source.at(piece.outer, row)
-            scale = (_largest(v, address, piece.end_column) * unit).maximum(_SMALLEST_SCALE)
-            v.store(scales.at(piece.outer, row), scale)
-            inverse = 1 / scale
-            return lambda column, count: m.round_to_halves(
-                v.load(address + column * FLOAT, "float32", lanes, count) * inverse
-            )
+        def codes(first: Value, row: Value, column: Value, count: Value | None) -> Value:
+            x = v.load(source.at(piece.outer, row) + column * FLOAT, "float32", lanes, count)
+            return m.round_product(x, v.load(inverses + (row - first) * FLOAT, "float32"))
 
-        with v.loop(piece.first_row, piece.end_row, 1 + self.pairs_rows) as row:
-            codes = measured(row)
-            next_codes = measured((row + 1).minimum(piece.end_row - 1)) if self.pairs_rows else None
-            for column, count in v.blocks(0, piece.end_column, lanes):
-                first = codes(column, count)
-                if next_codes:
-                    second = (row + 1 < piece.end_row).select(next_codes(column, count), 0)
-                    words = first.unsigned().cast("int32") | second.cast("int32") << 16
-                    v.store(target.at(piece.outer, row >> 1) + column * FLOAT, words, count)
-                else:
-                    even = None if count is None else count + (count & 1)
-                    v.store(target.at(piece.outer, row) + column * HALF, first, even)
+        with v.loop(piece.first_row, piece.end_row, lanes) as first:
+            end = (first + lanes).minimum(piece.end_row)
+            rows = [source.at(piece.outer, (first + i).minimum(end - 1)) for i in range(lanes)]
+            largest = _largest(v, rows, piece.end_column, ahead=source.row_stride * lanes)
+            scale = (largest * unit).maximum(_SMALLEST_SCALE)
+            v.store(scales.at(piece.outer, first), scale, end - first)
+            v.store(inverses, 1 / scale)
+            with v.loop(first, end, 1 + self.pairs_rows) as row:
+                for column, count in v.blocks(0, piece.end_column, lanes):
+                    low = codes(first, row, column, count)
+                    if self.pairs_rows:
+                        high = codes(first, (row + 1).minimum(end - 1), column, count)
+                        words = low & 0xFFFF | (row + 1 < end).select(high << 16, 0)
+                        v.store(target.at(piece.outer, row >> 1) + column * FLOAT, words, count)
+                    else:
+                        even = None if count is None else count + (count & 1)
+                        address = target.at(piece.outer, row) + column * HALF
+                        v.store(address, low.cast("int16"), even)
 
 
-def _largest(v: Builder, address: Value, length: Value) -> Value:
-    """Magnitudes compare as their bits do, and NaN's are the greatest."""
-    top = Variable(v.constant(0, "int32", v.isa.lanes))
-    for column, count in v.blocks(0, length, v.isa.lanes):
-        bits = v.load(address + column * FLOAT, "int32", v.isa.lanes, count)
-        top.value = top.value.maximum(bits & 2**31 - 1)
-    return top.value.fold(Value.maximum).view("float32")
+def _largest(v: Builder, rows: Sequence[Value], length: Value, ahead: Value) -> Value:
+    """A lane for each row. Magnitudes compare as their bits do, and NaN's are the greatest."""
+    tops = [Variable(v.constant(0, "int32", v.isa.lanes)) for _ in rows]
+    with v.loop(0, length, v.isa.lanes) as column:
+        for top, row in zip(tops, rows, strict=True):
+            bits = v.load(row + column * FLOAT, "int32", v.isa.lanes, length - column)
+            v.prefetch(row + ahead + column * FLOAT)
+            top.value = top.value.maximum(bits & 2**31 - 1)
+    return fold_each([top.value for top in tops], Value.maximum).view("float32")
 
 
 def halves_launches(
@@ -71,6 +75,6 @@ def halves_launches(
     *shape, columns = source.shape
     if source.size:
         for sizes, operands in arrange(shape, [source, words, scales], keep_rows=True):
-            task_rows = even_share(sizes[-1], 2 * TASK_CYCLES / columns, unit=2)
+            task_rows = even_share(sizes[-1], 2 * TASK_CYCLES / columns, unit=16)
             grid = Grid.of(sizes, columns, task_rows, columns)
             yield launch(code, grid.tasks, grid, Limit(largest_code), *operands)

@@ -26,6 +26,7 @@ class Isa:
     required: ClassVar[frozenset[str]] = frozenset()
     # Used where the processor has them.
     optional: ClassVar[frozenset[str]] = frozenset({"sse2", "sse4.1", "f16c", "neon"})
+    tuning: ClassVar[tuple[str, ...]] = ()  # advice to LLVM, which needs nothing of the processor
     lanes: ClassVar[int] = 4  # 32-bit lanes in a vector register
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
@@ -103,6 +104,7 @@ class Avx2(Isa):
 class AvxVnni(Avx2):
     name = "avxvnni"
     required = Avx2.required | {"avxvnni"}
+    tuning = ("fast-dpwssd",)  # or it is split into a product and a sum
     byte_tiles: ClassVar[Tiles] = {1: 8, 2: 6, 3: 4}
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Operators that first measure each row: softmax, layer norm, per-row codes."""
+"""Operators that first measure each row: softmax and layer norm."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ from relayq.ir.types import require
 from relayq.kernels.common.epilogue import Epilogue, formula_tag
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, arrange
-from relayq.kernels.common.values import Value, concatenate
+from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder, Variable
-from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.epilogue import Producer, Writer
+from relayq.kernels.cpu.grid import Grid, Piece
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import Combine, load_vectors, reduce_row, sweep
 from relayq.kernels.cpu.vector_math import VectorMath
-from relayq.ops import qnn
 from relayq.ops.reductions import lowest
 
 Mapping = Callable[[Value], Value]
@@ -54,9 +53,12 @@ class Row(NamedTuple):
         return reduce_row(self.v, self.length, terms, start, combine).fold(combine)
 
     def extremes(self) -> tuple[Value, Value]:
-        """The least and the greatest of the values and 0. A NaN becomes one of them.
+        """The least and the greatest of the values and 0. A NaN becomes one of them."""
+        low, high = (end.fold(Value.maximum).view("float32") for end in self.extremes_by_lane())
+        return low, high
 
-        As unsigned integers the most negative float is the greatest; as signed ones, the most
+    def extremes_by_lane(self) -> list[Value]:
+        """As unsigned integers the most negative float is the greatest; as signed ones, the most
         positive. A NaN lies beyond the infinity of its sign.
         """
         v = self.v
@@ -68,8 +70,7 @@ class Row(NamedTuple):
             for end in ends:
                 bits = (x.view(end.value.dtype) for x in loaded)
                 end.value = end.value.maximum(functools.reduce(Value.maximum, bits))
-        low, high = (end.value.fold(Value.maximum).view("float32") for end in ends)
-        return low, high
+        return [end.value for end in ends]
 
 
 # `formula(m, row, **attrs)` gives the row's one result, or a function from an element to its own.
@@ -96,19 +97,32 @@ class RowwiseCode:
     source: str
     epilogue: Epilogue
 
+    @staticmethod
+    def of(anchor: Node, epilogue: Epilogue) -> RowwiseCode:
+        attrs = tuple(item for item in sorted(anchor.attrs.items()) if item[0] != "axis")
+        source = formula_tag(_FORMULAS[anchor.op])
+        return RowwiseCode(anchor.op, attrs, anchor.inputs[0].dtype, source, epilogue)
+
     def emit(self, v: Builder) -> None:
         piece = v.arguments(Grid).piece(v)
-        inputs = v.arguments(Strided)
-        out = Writer(v, self.epilogue)
-        with v.loop(piece.first_row, piece.end_row) as index:
-            row = Row(v, inputs.at(piece.outer, index), piece.end_column, self.dtype)
-            result = _FORMULAS[self.op](VectorMath(v), row, **dict(self.attrs))
-            if isinstance(result, Value):
-                out.store([[result.splat(v.isa.lanes)]], piece.outer, [index], 0, v.constant(1))
-                return
-            for column, vectors, count in sweep(v, 0, row.length):
-                results = list(map(result, row.vectors(column, vectors, count)))
-                out.store([results], piece.outer, [index], column, count)
+        self.bind(v)(piece, None)
+
+    def bind(self, v: Builder) -> Producer:
+        inputs, writer = v.arguments(Strided), Writer(v, self.epilogue)
+
+        def produce(piece: Piece, target: Strided | None) -> None:
+            out = writer.aimed_at(target)
+            with v.loop(piece.first_row, piece.end_row) as index:
+                row = Row(v, inputs.at(piece.outer, index), piece.end_column, self.dtype)
+                result = _FORMULAS[self.op](VectorMath(v), row, **dict(self.attrs))
+                if isinstance(result, Value):
+                    out.store([[result.splat(v.isa.lanes)]], piece.outer, [index], 0, v.constant(1))
+                    return
+                for column, vectors, count in sweep(v, 0, row.length):
+                    results = list(map(result, row.vectors(column, vectors, count)))
+                    out.store([results], piece.outer, [index], column, count)
+
+        return produce
 
 
 class Rowwise(Kernel):
@@ -123,9 +137,7 @@ class Rowwise(Kernel):
         return f"{self.anchor.op.name.removeprefix('nn.')} {self.anchor.inputs[0].dtype}"
 
     def prepare(self) -> None:
-        op, dtype = self.anchor.op, self.anchor.inputs[0].dtype
-        attrs = tuple(item for item in sorted(self.anchor.attrs.items()) if item[0] != "axis")
-        self.code = RowwiseCode(op, attrs, dtype, formula_tag(_FORMULAS[op]), self.epilogue)
+        self.code = RowwiseCode.of(self.anchor, self.epilogue)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.inputs[0].shape
@@ -155,38 +167,3 @@ def _layer_norm(m: VectorMath, row: Row, *, epsilon: float) -> Mapping:
     mean = row.sum() / length
     scale = 1 / m.sqrt(row.sum(lambda x: (x - mean) * (x - mean)) / length + epsilon)
     return lambda x: (x - mean) * scale
-
-
-@dataclass(frozen=True)
-class QuantizeRowsCode:
-    def emit(self, v: Builder) -> None:
-        m = VectorMath(v)
-        piece = v.arguments(Grid).piece(v)
-        inputs, codes, scales, zero_points = (v.arguments(Strided) for _ in range(4))
-        with v.loop(piece.first_row, piece.end_row) as index:
-            row = Row(v, inputs.at(piece.outer, index), piece.end_column)
-            scale, zero_point = qnn.row_parameters(m, *row.extremes())
-            v.store(scales.at(piece.outer, index), scale)
-            v.store(zero_points.at(piece.outer, index), zero_point)
-            for column, vectors, count in sweep(v, 0, row.length):
-                steps = concatenate(row.vectors(column, vectors, count)) * (1 / scale)
-                result = m.round_to_bytes(steps, zero_point)
-                v.store(codes.at(piece.outer, index) + column, result, count)
-
-
-class QuantizeRows(Kernel):
-    ops = (qnn.quantize_rows,)
-
-    @property
-    def description(self) -> str:
-        return "quantize rows"
-
-    def prepare(self) -> None:
-        self.code = QuantizeRowsCode()
-
-    def launches(self, call: Call) -> Iterator[Launch]:
-        *shape, columns = call.inputs[0].shape
-        require(columns, f"{self.node.label!r} cannot be computed from empty rows")
-        for sizes, operands in arrange(shape, [*call.inputs, *call.results]):
-            grid = Grid.by_cost(sizes, columns, 0.3 + 80 / columns)
-            yield launch(self.code, grid.tasks, grid, *operands)

@@ -33,9 +33,12 @@ _LOG2_TAIL = (
 )  # fmt: skip
 # 2**x within 1e-7, for x from -0.5 to 0.5.
 _EXP2 = (1.0, 0.693146856, 0.240222377, 0.0555089316, 0.0096717165, 0.00132186822)
+_COARSE_EXP2 = (0.999928072, 0.693260987, 0.242611143, 0.0551716704)  # within 8e-5
 # Adding this to a small float32 rounds it to an integer, and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
+
+LOG_OF_ZERO = -127 * math.log(2)
 
 
 def _float_intrinsic(name: str) -> Callable[[VectorMath, Value], Value]:
@@ -114,12 +117,15 @@ class VectorMath:
 
     def round_to_bytes(self, x: Value, offset: Value) -> Value:
         small = self.isnan(x).select(0, x.maximum(-512)).minimum(512)
-        excess = offset.cast("int32") - int(np.float32(_ROUNDER).view(np.int32))
-        return self.saturate((small + _ROUNDER).view("int32") + excess, "uint8")
+        return self.round_small_to_bytes(small, offset)
 
-    def round_to_halves(self, x: Value) -> Value:
-        """The nearest int16, of a number that is within its range."""
-        return (x + _ROUNDER).view("int32").cast("int16")
+    def round_small_to_bytes(self, x: Value, offset: Value) -> Value:
+        excess = offset.cast("int32") - int(np.float32(_ROUNDER).view(np.int32))
+        return self.saturate((x + _ROUNDER).view("int32") + excess, "uint8")
+
+    def round_product(self, x: Value, factor: Value) -> Value:
+        """The nearest int16 in the low half of each word, for a product within its range."""
+        return x.multiply_add(factor, _ROUNDER).view("int32")
 
     def take(self, table: Value, codes: Value) -> Value:
         """`table` is the address of 256 bytes."""
@@ -135,17 +141,12 @@ class VectorMath:
         half_power = (rounded.view("int32") + 126 << 23).view("float32")
         return _polynomial(r, [2 / math.factorial(k) for k in range(7)]) * half_power
 
-    def exp2(self, x: Value) -> Value:
-        """A quicker power, for `x` from -127, where it gives 0, up to 0."""
-        rounded = _require(x, "float32") + (_ROUNDER + 127)
-        power = (rounded.view("int32") << 23).view("float32")
-        return _polynomial(x - (rounded - (_ROUNDER + 127)), _EXP2) * power
-
-    def exp_of_negative(self, x: Value) -> Value:
-        return self.exp2((x * math.log2(math.e)).maximum(-127))
+    def exp_of_negative(self, x: Value, *, coarse: bool = False) -> Value:
+        """A quicker power, which is 0 from `LOG_OF_ZERO` down. A coarse one has 13 bits."""
+        return _exp2(x.maximum(LOG_OF_ZERO), math.log2(math.e), _COARSE_EXP2 if coarse else _EXP2)
 
     def normal_tail(self, x: Value) -> Value:
-        return self.exp2(_polynomial(x, _LOG2_TAIL))
+        return _exp2(_polynomial(x, _LOG2_TAIL), 1, _EXP2)
 
     def erf(self, x: Value) -> Value:
         return self._odd_sigmoid(x, *_ERF)
@@ -157,6 +158,13 @@ class VectorMath:
         square = _require(x, "float32") * x
         fit = x * _polynomial(square, p) / _polynomial(square, q)
         return (square < limit * limit).select(fit, x).maximum(-1).minimum(1)
+
+
+def _exp2(x: Value, factor: float, fit: Sequence[float]) -> Value:
+    """2 to the power `x * factor`, from -127, where it gives 0, up to 0."""
+    rounded = _require(x, "float32").multiply_add(factor, _ROUNDER + 127)
+    power = (rounded.view("int32") << 23).view("float32")
+    return _polynomial(x.multiply_add(factor, (_ROUNDER + 127) - rounded), fit) * power
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

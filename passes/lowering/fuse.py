@@ -9,7 +9,8 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Function, Fusion, Node, substitute, transform, variable
-from relayq.ops.fusion import fused
+from relayq.ops import qnn
+from relayq.ops.fusion import fused, fused_quantize_rows
 from relayq.passes.base import FunctionPass
 
 # A kernel repeats its epilogue for every register of a tile, so this bounds the compile time.
@@ -30,11 +31,23 @@ class FuseOps(FunctionPass):
         def visit(old: Node, inputs: Sequence[Node]) -> Node:
             if old in groups:
                 new[old] = _fuse(groups[old][::-1], new)
+            elif joined := self._with_producer(old, inputs, function):
+                new[old] = joined
             else:
                 new[old] = old if old in inside else old.with_inputs(inputs)
             return new[old]
 
         return transform(function, visit)
+
+    def _with_producer(self, node: Node, inputs: Sequence[Node], whole: Function) -> Node | None:
+        """Per-row codes, made by the kernel whose floats nothing else reads."""
+        if node.op is not qnn.quantize_rows or inputs[0].op is not fused:
+            return None
+        (floats,) = node.inputs
+        if len(whole.readers[floats]) > 1 or floats in whole.outputs:
+            return None
+        joined = inputs[0].replace(op=fused_quantize_rows)
+        return joined if self.can_fuse(joined) else None
 
     def _groups(self, function: Function) -> dict[Node, list[Node]]:
         """The members of each group, last first, by its last."""

@@ -29,7 +29,7 @@ def compile_text(text: str, triple: str) -> bytes:
 
 
 def target_machine(isa: Isa) -> Any:
-    return _machine(triple_of(isa), isa.features)
+    return _machine(triple_of(isa), isa.features + isa.tuning)
 
 
 def triple_of(isa: Isa) -> str:

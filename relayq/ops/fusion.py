@@ -5,6 +5,7 @@ from typing import Any
 
 from relayq.ir import Array, Dim, Function, Fusion, Node, Op, TensorType, Type
 from relayq.ir.types import require
+from relayq.ops import qnn
 
 
 def inner_anchor(body: Function) -> Node | None:
@@ -28,3 +29,9 @@ def _fused_macs(node: Node) -> Dim:
 
 
 fused = Op("fused", _fused_type, _fused, macs=_fused_macs)
+# The same followed by `qnn.quantize_rows`, so that its floats need not reach memory.
+fused_quantize_rows = Op(
+    "fused_quantize_rows",
+    lambda *inputs, body: qnn.quantize_rows.infer(_fused_type(*inputs, body=body)),
+    lambda *arrays, body: qnn.quantize_rows.evaluate(_fused(*arrays, body=body)),
+)

@@ -158,6 +158,17 @@ def test_attention(target, mask, queries, keys, depth, coarse, tolerance):
     check(y, rng, target, feed, tolerance)
 
 
+@pytest.mark.parametrize("masked", [-1e4, np.finfo(np.float32).min])
+@pytest.mark.parametrize(("coarse", "tolerance"), [(False, 2e-5), (True, 2e-3)])
+def test_attention_with_causal_and_padding_masks(target, masked, coarse, tolerance):
+    keys = np.arange(75)
+    heeded = [keys <= keys[:, None], keys < 17, keys > 40, keys % 50 == 0]
+    feed = {"mask": np.float32(np.where(np.broadcast_arrays(*heeded), 0, masked))}
+    inputs = [var(name, (4, 75, 9)) for name in "qkv"] + [var("mask", (4, 75, 75))]
+    y = ops.attention(*inputs, scale=0.3, coarse=coarse)
+    check(y, np.random.default_rng(0), target, feed, tolerance)
+
+
 def test_huge_masked_tokens_do_not_harm_coarse_attention(target):
     rng = np.random.default_rng(0)
     feed = {name: draw(rng, (2, 21, 16)) for name in "qkv"}

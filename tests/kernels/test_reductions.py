@@ -65,7 +65,7 @@ def test_softmax_and_layer_norm(target, shape):
     check([*outputs, norm], np.random.default_rng(0), target)
 
 
-@pytest.mark.parametrize("shape", [(4, 1), (4, 15), (4, 3, 64), (4, 203)])
+@pytest.mark.parametrize("shape", [(4, 1), (37, 15), (4, 3, 64), (4, 203), (7, 2001)])
 def test_scales_for_each_row(target, shape):
     values = draw(np.random.default_rng(0), shape)
     values[0], values[1], values[2] = 0, np.abs(values[1]) * 1e30, -np.abs(values[2])
@@ -74,4 +74,16 @@ def test_scales_for_each_row(target, shape):
 
 def test_a_row_that_is_not_finite_has_a_scale_that_is_not(target):
     values = np.array([[1, np.nan], [np.inf, 1], [1, -np.inf], [1, 2]], np.float32)
-    check(qnn.quantize_rows(var("x", (4, 2)))[1], None, target, {"x": values}, tolerance=0)
+    check(list(qnn.quantize_rows(var("x", (4, 2)))), None, target, {"x": values}, tolerance=0)
+
+
+@pytest.mark.parametrize("shape", [(5, 1), (2, 21, 70), (9, 1500)])
+def test_scales_for_each_row_are_found_in_the_kernel_that_makes_the_row(target, shape):
+    rng, x = np.random.default_rng(0), var("x", shape)
+    smoothed = (x + var("shift", shape[-1:])) * var("gain", (*shape[:-1], 1))
+    kernels = check(list(qnn.quantize_rows(smoothed)), rng, target, tolerance=0)
+    assert set(kernels) == {"quantize rows", "copy"}
+    codes, scale, zero_point = qnn.quantize_rows(ops.softmax(x, axis=x.rank - 1) * 3.0)
+    steps = ops.cast(codes, dtype="float32") - ops.cast(zero_point, dtype="float32")
+    # A float that differs in its last bit can land on the next code.
+    assert "softmax, quantize rows" in check(steps * scale, rng, target, tolerance=1.01 / 255)

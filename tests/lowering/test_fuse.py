@@ -53,6 +53,12 @@ def test_of_two_layers_that_meet_the_narrower_result_goes_through_memory():
         assert (first, sorted(second)) == (["nn.dense", "cast"], ["add", "cast", "nn.dense"])
 
 
+def test_codes_for_each_row_join_the_kernel_whose_floats_nothing_else_reads():
+    start = "%y = nn.relu(%x) %codes = item(qnn.quantize_rows(%y), index=0) return %codes"
+    assert groups(start) == ["fused_quantize_rows", "item"]
+    assert groups(f"{start}, %y") == [["nn.relu"], "qnn.quantize_rows", "item"]
+
+
 def test_a_kernel_has_one_anchor():
     body = "return add(nn.dense(%x, %w), nn.softmax(%x, axis=1))"
     assert groups(body) == [["nn.dense"], ["nn.softmax", "add"]]
