@@ -13,6 +13,7 @@ from benchmarks.workloads import Feed, Runner
 RELAYQ_INT8 = "relayq int8"
 RELAYQ_FLOAT = "relayq float"
 ONNXRUNTIME_FLOAT = "ONNX Runtime float"
+LIMIT = "int8 limit"
 
 
 class Start(Protocol):
@@ -27,6 +28,7 @@ class Contenders:
 
     source: Path
     calibration: Sequence[Feed]
+    target: str = "cpu"
 
     @cached_property
     def imported(self) -> tuple[relayq.IRModule, dict[str, Any]]:
@@ -36,12 +38,15 @@ class Contenders:
     def quantized(self) -> relayq.IRModule:
         return relayq.quantize(*self.imported, self.calibration)
 
+    def build(self, threads: int, *model: Any) -> relayq.Model:
+        return relayq.build(*model, target=self.target, threads=threads)
+
     def by_name(self) -> dict[str, Start]:
         """In the order of the table's rows."""
         source, calibration = self.source, self.calibration
         found: dict[str, Start] = {
-            RELAYQ_INT8: lambda threads, _: runner(relayq.build(self.quantized, threads=threads)),
-            RELAYQ_FLOAT: lambda threads, _: runner(relayq.build(*self.imported, threads=threads)),
+            RELAYQ_INT8: lambda threads, _: runner(self.build(threads, self.quantized)),
+            RELAYQ_FLOAT: lambda threads, _: runner(self.build(threads, *self.imported)),
             ONNXRUNTIME_FLOAT: lambda threads, _: peers.onnxruntime_runner(source, threads),
         }
         found["ONNX Runtime int8"] = lambda threads, _: peers.onnxruntime_runner(
@@ -56,13 +61,28 @@ class Contenders:
                 peers.onnxruntime_dynamic(source), threads
             )
         found["OpenVINO int8"] = self._openvino("f32")
-        if peers.openvino_has_bfloat16():
+        if self.target == "cpu" and peers.openvino_has_bfloat16():
             found["OpenVINO int8, bfloat16"] = self._openvino("bf16")
         return found
 
     def _openvino(self, float_type: str) -> Start:
         return lambda threads, example: peers.openvino_runner(
             peers.openvino_static(self.source, self.calibration), threads, example, float_type
+        )
+
+
+class KeptContenders(Contenders):
+    """Keeps relayq's quantized model beside the peers', until relayq's code changes."""
+
+    @cached_property
+    def quantized(self) -> relayq.IRModule:
+        def write(target: Path) -> None:
+            relayq.save(relayq.quantize(*self.imported, self.calibration), target)
+
+        folders = (zoo.REPOSITORY / name for name in ("relayq", "passes", "kernels"))
+        code = b"".join(file.read_bytes() for f in folders for file in sorted(f.rglob("*.py")))
+        return relayq.load(
+            zoo.kept(self.source, self.calibration, "relayq", code, "model.rq", write)
         )
 
 

@@ -3,14 +3,14 @@
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import relayq
-from benchmarks import scores
-from benchmarks.contenders import ONNXRUNTIME_FLOAT, RELAYQ_INT8, Contenders, Start
-from benchmarks.workloads import Feed, Runner, Workload
+from benchmarks import limit, scores
+from benchmarks.contenders import LIMIT, ONNXRUNTIME_FLOAT, RELAYQ_INT8, Contenders, Start
+from benchmarks.workloads import Feed, Workload
 
 ROUNDS = 5
 _BURST_SECONDS = 0.25
@@ -35,21 +35,30 @@ def measure(
     feed: Feed,
     thread_counts: Sequence[int],
     rounds: int = ROUNDS,
+    left_out: tuple[str, ...] = (),
 ) -> dict[str, Result]:
-    """Accuracy on the workload's evaluation samples, if it has any, and latency on `feed`."""
+    """Accuracy on the workload's evaluation samples, if it has any, and latency on `feed`.
+
+    Runtimes whose names start with one of `left_out` get no row.
+    """
     starts = contenders.by_name()
-    results = {name: Result() for name in starts}
+    results = {name: Result() for name in starts if not name.startswith(left_out)}
     if workload.evaluation:
         _score(starts, workload, max(thread_counts), results)
+    macs = 0
     for threads in thread_counts:
-        runners = {}
+        runners: dict[str, Callable[[Feed], object]] = {}
         for name in _working(results):
             with _noting_failure(name, results[name]):
                 run = starts[name](threads, feed)
                 run(feed)
                 runners[name] = run
+        if RELAYQ_INT8 in runners:
+            macs = macs or _multiply_adds(contenders, feed)
+            if products := limit.bare_products(macs // threads, contenders.target):
+                runners[LIMIT] = products
         for name, latency in latencies_ms(runners, feed, rounds).items():
-            results[name].latency_ms[threads] = latency
+            results.setdefault(name, Result()).latency_ms[threads] = latency
     if results[RELAYQ_INT8].failure is None:
         results[RELAYQ_INT8].int8_share = scores.percent_in_int8(
             relayq.layers(contenders.quantized)
@@ -57,7 +66,14 @@ def measure(
     return results
 
 
-def latencies_ms(runners: Mapping[str, Runner], feed: Feed, rounds: int) -> dict[str, float]:
+def _multiply_adds(contenders: Contenders, feed: Feed) -> int:
+    profile = contenders.build(1, contenders.quantized).profile(feed, repeats=1)
+    return sum(step.macs for step in profile.steps)
+
+
+def latencies_ms(
+    runners: Mapping[str, Callable[[Feed], object]], feed: Feed, rounds: int
+) -> dict[str, float]:
     """Medians over bursts that take turns, so that a busy spell slows all runtimes alike."""
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
@@ -90,7 +106,7 @@ def _score(
 
 
 def _working(results: Mapping[str, Result]) -> list[str]:
-    return [name for name, result in results.items() if result.failure is None]
+    return [name for name, result in results.items() if result.failure is None and name != LIMIT]
 
 
 @contextmanager

@@ -3,19 +3,28 @@
 Each is imported where it is used, so that a peer which is not installed costs only its own rows.
 """
 
-import hashlib
-import sys
+import os
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
 
 from benchmarks import zoo
 from benchmarks.workloads import Feed, Runner
+
+# What oneDNN, inside OpenVINO, calls the instruction sets of relayq's targets.
+ONEDNN_NAMES = {
+    "cpu:avx2": "AVX2",
+    "cpu:avxvnni": "AVX2_VNNI",
+    "cpu:avx512vnni": "AVX512_CORE_VNNI",
+}
+
+
+def hold_openvino_to(target: str) -> None:
+    """This must come before OpenVINO's first use. ONNX Runtime has no such setting."""
+    os.environ["ONEDNN_MAX_CPU_ISA"] = ONEDNN_NAMES[target]
 
 
 def onnxruntime_static(source: Path, calibration: Sequence[Feed], per_channel: bool = True) -> Path:
@@ -82,20 +91,7 @@ def openvino_static(source: Path, calibration: Sequence[Feed]) -> Path:
 def _cached(
     source: Path, calibration: Sequence[Feed], tool: str, file: str, write: Callable[[Path], None]
 ) -> Path:
-    """A quantized file in the zoo, made again only for another model, data or tool version."""
-    digest = hashlib.sha256(f"{version(tool)} {file}".encode())
-    digest.update(source.read_bytes())
-    for feed in calibration:
-        for array in feed.values():
-            digest.update(array.tobytes())
-    home = zoo.folder() / f"{source.stem}.{tool}.{digest.hexdigest()[:12]}"
-    if not home.exists():
-        with TemporaryDirectory(dir=home.parent) as scratch, redirect_stdout(sys.stderr):
-            draft = Path(scratch) / "draft"
-            draft.mkdir()
-            write(draft / file)
-            draft.rename(home)
-    return home / file
+    return zoo.kept(source, calibration, tool, f"{version(tool)} {file}".encode(), file, write)
 
 
 def onnxruntime_runner(path: Path, threads: int) -> Runner:

@@ -52,8 +52,8 @@ class Table:
 
     def header(self) -> str:
         figures = []
-        for threads in self._thread_counts:
-            figures += [f"{threads} thread{'s' * (threads > 1)}, ms", "Ratio"]
+        for count in self._thread_counts:
+            figures += [f"{threads(count)}, ms", "Ratio"]
         if self._accuracy:
             figures += ["SQNR, dB", "Agreement, %", "Top-1, %"]
         return header(["Model", "Runtime"], [*figures, "Int8, %"])
@@ -67,16 +67,24 @@ class Table:
 
     def _figures(self, result: Result, ours: Result) -> list[str]:
         cells = []
-        for threads in self._thread_counts:
-            latency, base = result.latency_ms.get(threads), ours.latency_ms.get(threads)
+        for count in self._thread_counts:
+            latency, base = result.latency_ms.get(count), ours.latency_ms.get(count)
             if latency is None:
                 cells += [f"failed: {result.failure}", ""]
             else:
                 ratio = latency / base if base and result is not ours else None
-                cells += [_number(latency, 2 if latency >= 1 else 3), _number(ratio, 2)]
+                cells += [milliseconds(latency), number(ratio, 2)]
         accuracy = [result.sqnr_db, result.agreement, result.top1] if self._accuracy else []
-        return cells + [_number(figure, 1) for figure in [*accuracy, result.int8_share]]
+        return cells + [number(figure, 1) for figure in [*accuracy, result.int8_share]]
 
 
-def _number(value: float | None, decimals: int) -> str:
+def threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def milliseconds(time: float | None) -> str:
+    return number(time, 3 if time and time < 1 else 2)
+
+
+def number(value: float | None, decimals: int) -> str:
     return "" if value is None else f"{value:.{decimals}f}"

@@ -81,6 +81,16 @@ def largest_batch(name: str, wanted: int) -> int:
     return 1 if name in _BATCH_IS_FIXED else wanted
 
 
+def timed_feed(name: str, feeds: Sequence[Feed], batch: int, tokens: int = TOKENS) -> Feed:
+    """Text is run together to fill every place, since relayq's attention skips padding."""
+    if name not in _TEXT_MODELS:
+        return batched(feeds, batch)
+    words = np.concatenate([feed["input_ids"][feed["attention_mask"] == 1] for feed in feeds])
+    return batched(
+        [_text_feed(name, row, tokens) for row in np.resize(words, (batch, tokens))], batch
+    )
+
+
 def batched(feeds: Sequence[Feed], size: int) -> Feed:
     """The first `size` feeds as one, going round again if there are too few."""
     chosen = [feeds[index % len(feeds)] for index in range(size)]
@@ -117,8 +127,8 @@ def _photo_workload(name: str, folder: Path, samples: int | None, calibrating: i
     return Workload(list(map(feed, seen)), list(map(feed, unseen)), labels)
 
 
-def _text_feed(name: str, tokens: Array) -> Feed:
-    ids = np.pad(tokens.astype(np.int64), (0, TOKENS - tokens.size))[None]
+def _text_feed(name: str, tokens: Array, length: int = TOKENS) -> Feed:
+    ids = np.pad(tokens.astype(np.int64), (0, length - tokens.size))[None]
     feed = {"input_ids": ids, "attention_mask": (ids != 0).astype(np.int64)}
     return feed | {"token_type_ids": np.zeros_like(ids)} if name == "minilm" else feed
 

@@ -1,10 +1,15 @@
 """Where the benchmark's models are, and how missing ones are made."""
 
+import hashlib
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import platformdirs
 
@@ -38,7 +43,7 @@ def has_random_weights() -> bool:
 
 
 def folder() -> Path:
-    """Holds the exported models and the peers' quantized files."""
+    """Holds the exported models and their quantized files."""
     path = Path(os.environ.get("RELAYQ_ZOO") or platformdirs.user_cache_path("relayq-zoo"))
     path = path / "random" if has_random_weights() else path
     path.mkdir(parents=True, exist_ok=True)
@@ -59,6 +64,30 @@ def model_path(name: str, data: Path = SHARED) -> Path:
         command = [sys.executable, "-m", "benchmarks.export", name, str(path)]
         subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.DEVNULL, check=True)
     return path
+
+
+def kept(
+    source: Path,
+    calibration: Iterable[Mapping[str, Any]],
+    tool: str,
+    version: bytes,
+    file: str,
+    write: Callable[[Path], None],
+) -> Path:
+    """A quantized file, made again only for another model, data or version of the tool."""
+    digest = hashlib.sha256(version)
+    digest.update(source.read_bytes())
+    for feed in calibration:
+        for array in feed.values():
+            digest.update(array.tobytes())
+    home = folder() / f"{source.stem}.{tool}.{digest.hexdigest()[:12]}"
+    if not home.exists():
+        with TemporaryDirectory(dir=home.parent) as scratch, redirect_stdout(sys.stderr):
+            draft = Path(scratch) / "draft"
+            draft.mkdir()
+            write(draft / file)
+            draft.rename(home)
+    return home / file
 
 
 def require(path: Path) -> Path:

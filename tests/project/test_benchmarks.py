@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import scores, workloads, zoo
+from benchmarks import scores, summary, workloads, zoo
 from benchmarks.measure import Result
 from benchmarks.table import Table
 from support import shared_path, skip_if_unavailable
@@ -76,6 +76,28 @@ def test_the_table_gives_ratios_and_shows_failures():
     ]
 
 
+def test_the_headline_is_against_the_fastest_int8_peer():
+    def results(ours, peer):
+        times = {"relayq int8": ours, "relayq float": 9, "ONNX Runtime float": 0.5 * ours}
+        times |= {"OpenVINO int8": 99, "ONNX Runtime int8, dynamic": peer, "int8 limit": 1}
+        rows = {name: Result({1: time}) for name, time in times.items()}
+        return rows | {"ONNX Runtime int8": Result(failure="ValueError")}
+
+    assert cells(summary.headline({"a": results(2, 4), "b": results(4, 32)}, [1]))[2:] == [
+        ["a", "2.00", "2.00", "50", "9.00"],
+        ["b", "4.00", "8.00", "25", "4.50"],
+        ["geometric mean", "", "4.00", "", ""],
+    ]
+
+
+def test_timed_text_has_no_padding():
+    ids = np.array([[5, 6, 7, 0]])
+    feeds = [{"input_ids": ids, "attention_mask": ids > 0}]
+    feed = workloads.timed_feed("distilbert", feeds, batch=2, tokens=5)
+    assert feed["input_ids"].tolist() == [[5, 6, 7, 5, 6], [7, 5, 6, 7, 5]]
+    assert feed["attention_mask"].all()
+
+
 def test_a_run_that_measures_nothing_fails_and_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmarks", "mnist-8", "--data", str(tmp_path)])
     assert command.main() == 1
@@ -85,13 +107,14 @@ def test_a_run_that_measures_nothing_fails_and_says_why(tmp_path, monkeypatch, c
 @pytest.mark.slow
 def test_the_command_scores_and_profiles_a_model(tmp_path):
     shared_path("models/onnx/mnist-8.onnx")
-    options = ["--threads", 1, "--rounds", 1, "--profile"]
+    options = ["--threads", 1, "--rounds", 1, "--profile", "--chart", tmp_path / "speed.svg"]
     printed = run_python("-m", "benchmarks", "mnist-8", *options, RELAYQ_ZOO=tmp_path)
     header, _, ours, *_ = cells(printed)
     figures = dict(zip(header, ours, strict=True))
     assert float(figures["SQNR, dB"]) > 22
     assert float(figures["Top-1, %"]) > 95
     assert "mnist-8, threads=1" in printed
+    assert "mnist-8" in (tmp_path / "speed.svg").read_text()
 
 
 @pytest.mark.slow

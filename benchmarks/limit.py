@@ -1,0 +1,38 @@
+"""The most that one core can do: int8 dot products on registers, and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from relayq.backend.objects import load_kernel
+from relayq.backend.targets import instruction_set
+from relayq.kernels.cpu.builder import Builder, Variable
+from relayq.kernels.cpu.isa import DOT_BYTES, AvxVnni, NeonDot
+from relayq.runtime import loader
+from relayq.runtime.threads import NativeFunction
+
+_CHAINS = 12  # independent sums: more than a dot product's latency times its ports
+
+
+@dataclass(frozen=True)
+class DotProducts:
+    """`run(steps, 0, 0, 0)`. It gives a part of its sums, so that they must be computed."""
+
+    def emit(self, v: Builder) -> None:
+        steps = v.parameters[0]
+        operand = steps.cast("int32").splat(v.isa.lanes)
+        totals = [Variable(operand + chain) for chain in range(_CHAINS)]
+        with v.loop(0, steps):
+            for total in totals:
+                total.value = v.isa.dot(total.value, operand, operand)
+        for total in totals:
+            v.status.value |= total.value.lane(0).cast("int64")
+
+
+def bare_products(macs: int, target: str) -> Callable[..., object] | None:
+    """Does that many multiply-adds, on a processor that has one instruction for a dot product."""
+    isa = instruction_set(target)
+    if not isinstance(isa, AvxVnni | NeonDot):
+        return None
+    run = NativeFunction(loader.address_of(load_kernel(DotProducts(), isa)))
+    steps = macs // (_CHAINS * isa.lanes * DOT_BYTES)
+    return lambda *_: run(steps, 0, 0, 0)
