@@ -10,11 +10,12 @@ from relayq import ops
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, launch, with_columns
 from relayq.kernels.common.strided import Strided, Word, arrange
+from relayq.kernels.common.values import Value, bytes_of
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import load_vectors, sweep
+from relayq.kernels.cpu.sweeps import UNROLL, load_vectors, sweep
 from relayq.runtime.views import View
 
 
@@ -27,6 +28,7 @@ class Indexed(NamedTuple):
 class TakeCode:
     dtype: str
     index_dtype: str
+    picks_elements: bool  # each column has an index of its own; else each row has
     epilogue: Epilogue
 
     def emit(self, v: Builder) -> None:
@@ -35,15 +37,44 @@ class TakeCode:
         data, indices = v.arguments(Strided), v.arguments(Strided)
         out = Writer(v, self.epilogue)
         with v.loop(piece.first_row, piece.end_row) as row:
-            given = v.load(indices.at(piece.outer, row), self.index_dtype).cast("int64")
-            index = (given < 0).select(given + axis.size, given)
-            inside = index.unsigned() < axis.size
-            v.status.value |= (~inside).cast("int64")
-            source = data.at(piece.outer, row) + index * axis.stride
-            with v.when(inside):
-                for column, vectors, count in sweep(v, 0, piece.end_column):
-                    values = load_vectors(v, source, self.dtype, column, vectors, count)
-                    out.store([values], piece.outer, [row], column, count)
+            source, chosen = data.at(piece.outer, row), indices.at(piece.outer, row)
+            if self.picks_elements:
+                for column, count in v.blocks(piece.first_column, piece.end_column, v.isa.lanes):
+                    first = chosen + column * bytes_of(self.index_dtype)
+                    values = self._elements(v, axis, source, first, count)
+                    out.store([[values]], piece.outer, [row], column, count)
+            else:
+                for start in self._if_inside(v, axis, source, chosen):
+                    for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
+                        part = load_vectors(v, start, self.dtype, column, vectors, count)
+                        out.store([part], piece.outer, [row], column, count)
+
+    def _if_inside(self, v: Builder, axis: Indexed, source: Value, at: Value) -> Iterator[Value]:
+        """Runs its `for` body with the address that the index `at` picks, or else fails."""
+        given = v.load(at, self.index_dtype).cast("int64")
+        index = (given < 0).select(given + axis.size, given)
+        inside = index.unsigned() < axis.size
+        v.status.value |= (~inside).cast("int64")
+        with v.when(inside):
+            yield source + index * axis.stride
+
+    def _elements(
+        self, v: Builder, axis: Indexed, source: Value, first: Value, count: Value | None
+    ) -> Value:
+        """A vector of elements. Padding mostly picks neighbours, and those are one load."""
+        lanes, size = v.isa.lanes, bytes_of(self.dtype)
+        indices = v.load(first, self.index_dtype, lanes, count).cast("int64")
+        start = indices.lane(0)
+        is_run = indices.equals(v.lane_numbers(lanes, "int64") + start).all()
+        is_run &= (start >= 0) & (start <= axis.size - lanes) & axis.stride.equals(size)
+        staged = v.scratch(lanes * size)
+        with v.when(~is_run):
+            v.store(staged, v.constant(0, self.dtype, lanes))
+            with v.loop(0, lanes if count is None else count) as lane:
+                at = first + lane * bytes_of(self.index_dtype)
+                for address in self._if_inside(v, axis, source, at):
+                    v.store(staged + lane * size, v.load(address, self.dtype))
+        return v.load(is_run.select(source + start * size, staged), self.dtype, lanes)
 
 
 class Take(Kernel):
@@ -56,14 +87,15 @@ class Take(Kernel):
 
     @property
     def column_axis(self) -> int:
-        return self.node.rank - (not self._picks_elements)
+        return self.node.rank - (not self._picks_elements or self.anchor.inputs[1].rank > 0)
 
     def prepare(self) -> None:
         data, indices = self.anchor.inputs
-        self.code = TakeCode(data.dtype, indices.dtype, self.epilogue)
+        self.code = TakeCode(data.dtype, indices.dtype, self._picks_elements, self.epilogue)
 
     def reads(self, position: int, view: View) -> bool:
-        return position == 1 or self._picks_elements or view.is_contiguous()
+        along_columns = 1 if self._picks_elements else 0
+        return position != along_columns or view.is_contiguous()
 
     def launches(self, call: Call) -> Iterator[Launch]:
         (data, indices), axis, full = call.inputs, call.attrs["axis"], call.results[0].shape
@@ -76,5 +108,6 @@ class Take(Kernel):
         *shape, columns = views[-1].shape
         indexed = Indexed(data.shape[axis], data.strides[axis])
         for sizes, operands in arrange(shape, views):
-            grid = Grid.by_cost(sizes, columns, 6 / columns + self.epilogue.cycles)
+            cycles = (3 if self._picks_elements else 6 / columns) + self.epilogue.cycles
+            grid = Grid.by_cost(sizes, columns, cycles, UNROLL * self.isa.lanes)
             yield launch(self.code, grid.tasks, grid, indexed, *operands)

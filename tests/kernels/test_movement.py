@@ -59,6 +59,24 @@ def test_take(target, axis, index_shape, index_dtype):
     check(y + var("z", y.shape[-1:]), rng, target, feed, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_take_of_elements_that_are_mostly_neighbours(target, dtype, mode):
+    x, indices = var("x", (3, 70), dtype), var("i", (2, 91), "int32")
+    padded = np.pad(np.arange(70, dtype=np.int32), (5, 16), mode)
+    spaced = ops.transpose(var("y", (70, 2), dtype), axes=(1, 0))
+    outputs = [ops.take(data, indices, axis=1) for data in (x, spaced)]
+    check(outputs, np.random.default_rng(0), target, {"i": np.stack([padded, padded - 70])}, 0)
+
+
+@pytest.mark.parametrize("first", [1, -65, 2**63 - 70])
+def test_neighbours_that_leave_the_row_are_an_error(target, first):
+    picked = ops.take(var("x", (2, 64)), var("i", (64,), "int64"), axis=1)
+    model = relayq.build(module_of(picked), target=target)
+    with pytest.raises(relayq.Error, match="an index is out of range"):
+        model(np.ones((2, 64), np.float32), first + np.arange(64))
+
+
 @pytest.mark.parametrize("index", [5, -6, 2**40, -(2**63)])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_an_index_out_of_range_is_an_error_and_the_model_goes_on(target, index, threads):
