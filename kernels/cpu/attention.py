@@ -223,7 +223,7 @@ class Attention(Kernel):
     def prepare(self) -> None:
         depth = self.anchor.inputs[0].shape[-1]
         in_halves = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
-        vectors = gemm.tile_vectors(self.anchor.shape[-1], "float32", self.isa)
+        _, vectors = gemm.tile_shape(self.anchor.shape[-1], "float32", self.isa)
         self.code = AttentionCode(vectors, len(self.anchor.inputs) == 4, in_halves)
         self._scale = self.constants.add(np.array(self.anchor.attrs["scale"], np.float32))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Array, Node
+from relayq.ir import Array, Dim, Node, dims
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, launch
 from relayq.kernels.common.strided import Strided
 from relayq.kernels.common.windows import (
@@ -50,7 +50,7 @@ class _Windowed(Kernel):
         joined = join_groups(flat, self.anchor.attrs["groups"], self.isa.lanes)
         return joined.reshape(*joined.shape[:2], *weights.shape[2:], joined.shape[-1])
 
-    def _choose_code(self, weights: Array) -> None:
+    def _choose_code(self, weights: Array, pixels: Dim | None = None) -> None:
         data = self.anchor.inputs[0]
         self._groups, self._columns = weights.shape[:2]
         self._depth_bytes = weights.shape[-1] * weights.itemsize
@@ -58,12 +58,12 @@ class _Windowed(Kernel):
         # Pad with the zero point: it is the code for 0.0.
         padding = np.full(weights.shape[2:], self._zero_point, data.dtype)
         self._padding = self.constants.add(padding).address
-        vectors = gemm.tile_vectors(self._columns, data.dtype, self.isa)
-        ragged, spare = (
-            self._columns % (vectors * self.isa.lanes) > 0,
-            self._depth_bytes % DOT_BYTES,
+        height, vectors = gemm.tile_shape(self._columns, data.dtype, self.isa, pixels)
+        ragged = self._columns % (vectors * self.isa.lanes) > 0
+        spare = self._depth_bytes % DOT_BYTES
+        self.code = GemmCode(
+            data.dtype, height, vectors, self.epilogue, ragged, True, spare_bytes=spare
         )
-        self.code = GemmCode(data.dtype, vectors, self.epilogue, ragged, True, spare_bytes=spare)
 
     def _pack(self, weights: Array) -> View:
         taps = math.prod(weights.shape[2:-1])
@@ -87,9 +87,8 @@ class _Windowed(Kernel):
         )
         inputs = Strided.of(image.address, (image.strides[0], 0))
         results = [Strided.of(r.address, as_pixel_rows(r).strides[:2]) for r in call.results]
-        height = self.isa.tiles(self.code.dtype)[self.code.vectors]
         adds_nothing = self.code.dtype == "float32" or self._zero_point == self.isa.code_offset
-        tiling = Tiling(height, self._depth_bytes, skips_padding=adds_nothing)
+        tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=adds_nothing)
         routes = Routes.of(slides, image, result, tiling, self._padding, call.constant)
         return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes)
 
@@ -105,7 +104,7 @@ class Conv(_Windowed):
         self._joins_taps = adjacent and last.taps > 1
         if self._joins_taps:
             weights = weights.reshape(*weights.shape[:-2], 1, -1)
-        self._choose_code(weights)
+        self._choose_code(weights, dims.product(self.anchor.shape[1:-1]))
         self._weights = self._pack(weights)
 
     def reads(self, position: int, view: View) -> bool:

@@ -30,10 +30,10 @@ class Dense(Kernel):
     def prepare(self) -> None:
         data, weights = self.anchor.inputs[0], self.anchor.inputs[1].value
         columns, depth = weights.shape[:2]
-        vectors = gemm.tile_vectors(columns, data.dtype, self.isa)
+        height, vectors = gemm.tile_shape(columns, data.dtype, self.isa)
         width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
-        self.code = GemmCode(data.dtype, vectors, self.epilogue, ragged, spare_bytes=spare)
+        self.code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
         zero_point = self.anchor.attrs.get("zero_point", 0)
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
         self._weights = self.constants.add(panels)
@@ -62,9 +62,9 @@ class MatMul(Kernel):
 
     def prepare(self) -> None:
         columns = self.anchor.shape[-1]
-        vectors = gemm.tile_vectors(columns, "float32", self.isa)
+        height, vectors = gemm.tile_shape(columns, "float32", self.isa)
         ragged = columns % (vectors * self.isa.lanes) != 0
-        self.code = GemmCode("float32", vectors, self.epilogue, ragged, packed=False)
+        self.code = GemmCode("float32", height, vectors, self.epilogue, ragged, packed=False)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *batch, rows, columns = call.results[0].shape

@@ -45,6 +45,7 @@ class Panel(NamedTuple):
 @dataclass(frozen=True)
 class GemmCode:
     dtype: str  # of the left-hand side
+    height: int
     vectors: int
     epilogue: Epilogue
     ragged: bool  # the last panel is not full
@@ -61,7 +62,6 @@ class _Gemm:
         self.v = v
         self.code = code
         self.width = code.vectors * v.isa.lanes
-        self.height = v.isa.tiles(code.dtype)[code.vectors]
         self.sums = "int32" if code.dtype == "uint8" else "float32"
         self.piece = v.arguments(Grid).piece(v)
         self.panels = v.arguments(Panels)
@@ -71,7 +71,7 @@ class _Gemm:
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
-        v, piece, height = self.v, self.piece, self.height
+        v, piece, height = self.v, self.piece, self.code.height
         rest = (piece.end_row - piece.first_row) % height
         end = (rest > SHORT_TILE_ROWS).select(piece.end_row, piece.end_row - rest)
         with v.loop(piece.first_column, piece.end_column) as index:
@@ -82,7 +82,7 @@ class _Gemm:
                 self._tile(panel, end, SHORT_TILE_ROWS)
 
     def _panel(self, index: Value) -> Panel:
-        p, height = self.panels, self.height
+        p, height = self.panels, self.code.height
         group, skipped = index // p.group_panels, index % p.group_panels * self.width
         address = p.weights.at(self.piece.outer) + index * p.panel_bytes
         # Between them, the tiles of a panel fetch the one after it.
@@ -173,15 +173,16 @@ def add_products(
         total.value = v.isa.dot(total.value, inputs, vector)
 
 
-def tile_vectors(columns: Dim, dtype: str, isa: Isa) -> int:
-    """The width of tile that wastes least. A narrow one loads more for each product."""
-    if not isinstance(columns, int):
-        return max(isa.tiles(dtype))
-
-    def cost(vectors: int) -> float:
-        return -(-columns // (vectors * isa.lanes)) * (vectors + 0.25)
-
-    return min(isa.tiles(dtype), key=cost)
+def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:
+    """The height and the vectors that waste least. A narrow tile loads more for each product."""
+    heights = isa.tiles(dtype)
+    vectors = max(heights)
+    if isinstance(columns, int):
+        vectors = min(heights, key=lambda n: -(-columns // (n * isa.lanes)) * (n + 0.25))
+    height = heights[vectors]
+    if isinstance(rows, int) and SHORT_TILE_ROWS < rows <= 2 * height:
+        height = rows if rows <= height else -(-rows // 2)
+    return height, vectors
 
 
 def divide(
@@ -191,8 +192,7 @@ def divide(
 
     `input_bytes` is what all rows read, each byte counted once.
     """
-    height = isa.tiles(code.dtype)[code.vectors]
-    step_bytes = code.vectors * isa.lanes * DOT_BYTES
+    height, step_bytes = code.height, code.vectors * isa.lanes * DOT_BYTES
     rows = sizes[-1] if sizes else 1
     row_cycles = code.vectors * (steps / 2 + code.epilogue.cycles * isa.lanes)
     panel_bytes = steps * step_bytes
