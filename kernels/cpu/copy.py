@@ -20,6 +20,7 @@ from relayq.runtime.views import View, merge_axes
 
 BLOCK = 8  # the side of a square that is transposed in registers
 PLANES = (2, 3, 4)  # so few columns are interleaved whole, as an image's colours are
+MOVES = (2, 4, 8, 16)  # a run of up to twice so many bytes is two moves, which may overlap
 
 
 class Method(enum.IntEnum):
@@ -28,6 +29,7 @@ class Method(enum.IntEnum):
     FILL = 2
     BLOCKS = 3
     INTERLEAVE = 4
+    SHORT_RUNS = 5
 
 
 class Columns(NamedTuple):
@@ -80,6 +82,16 @@ class _Copy:
                 values = v.load(self.source(row, column), self.dtype, self.lanes, count)
                 v.store(self.target(row, column), values, count)
 
+    def short_runs(self) -> None:
+        v, piece = self.v, self.piece
+        nbytes = piece.end_column * self.itemsize
+        for move in MOVES:
+            with v.when((nbytes >= move) & (nbytes < 2 * move)):
+                with v.loop(piece.first_row, piece.end_row) as row:
+                    for skip in (0, nbytes - move):
+                        part = v.load(self.source(row, 0) + skip, "uint8", move)
+                        v.store(self.target(row, 0) + skip, part)
+
     def fill(self) -> None:
         v, piece = self.v, self.piece
         with v.loop(piece.first_row, piece.end_row) as row:
@@ -117,7 +129,9 @@ def copy_launches(source: View, target: View, lanes: int) -> Iterator[Launch]:
     for sizes, (sources, targets) in arrange(shape, [source, target], keep_rows=True):
         transposes = (sources.row_stride, strides[1]) == (size, size)
         packs = transposes and columns in PLANES and targets.row_stride == columns * size
-        if strides in ((size, size), (0, size)):
+        if strides == (size, size) and MOVES[0] <= columns * size < 2 * MOVES[-1]:
+            method, grid = Method.SHORT_RUNS, Grid.by_cost(sizes, columns, 3 / columns)
+        elif strides in ((size, size), (0, size)):
             method = Method.RUNS if strides[0] else Method.FILL
             grid = Grid.by_cost(sizes, columns, size / 16 + 4 / columns, 64)
         elif packs and sizes[-1] >= lanes:

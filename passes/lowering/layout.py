@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from relayq import ops
-from relayq.ir import Function, Fusion, Node, Permutation, Uses, dims, rule, transform
+from relayq.ir import ITEM, Function, Fusion, Node, Permutation, Uses, dims, rule, transform
 from relayq.ops import qnn
 from relayq.ops.movement import inverse, permuted
 from relayq.ops.reductions import are_neighbours
@@ -27,6 +27,7 @@ class ConvertLayout(FunctionPass):
     def run(self, function: Function) -> Function:
         made: dict[tuple[Node, Permutation], Node] = {}
         anchored: set[Node] = set()
+        skipped: dict[Node, Node] = {}  # the transpose that each `quantize_rows` was moved before
 
         def transposed(x: Node, axes: Permutation) -> Node:
             if (x, axes) not in made:
@@ -37,6 +38,15 @@ class ConvertLayout(FunctionPass):
             node = _as_matmul(old.with_inputs(inputs))
             if node.op is ops.transpose:
                 return transposed(node.inputs[0], node.attrs["axes"])
+            if node.op is qnn.quantize_rows and (move := _move_within_rows(node.inputs[0])):
+                skipped[old] = move
+                return node.with_inputs([node.inputs[0].with_inputs(move.inputs)])
+            if node.op is ITEM and node.attrs["index"] == 0 and old.inputs[0] in skipped:
+                move = skipped[old.inputs[0]]
+                codes = ops.reshape(node, shape=move.inputs[0].shape)
+                return ops.reshape(transposed(codes, move.attrs["axes"]), shape=node.shape)
+            if node.op is ops.reshape and _undoes_reshape(node):
+                return node.inputs[0].inputs[0]
             if node.op is ops.reshape and (swapped := _reshape_first(node)):
                 return transposed(*swapped)
             data = node.inputs[: node.op.data_inputs]
@@ -58,6 +68,19 @@ def _is_anchored(node: Node, anchored_inputs: Sequence[Node]) -> bool:
     if node.op.fusion is Fusion.ELEMENTWISE:
         return any(x.shape == node.shape for x in anchored_inputs)
     return node.op.fusion is Fusion.ANCHOR and node.op.permute is None
+
+
+def _move_within_rows(rows: Node) -> Node | None:
+    """The transpose that a matrix is flattened from, if it leaves every value in its row."""
+    if rows.op is not ops.reshape or rows.rank != 2 or rows.inputs[0].op is not ops.transpose:
+        return None
+    (move,) = rows.inputs
+    return move if move.attrs["axes"][:1] == (0,) and move.shape[0] == rows.shape[0] else None
+
+
+def _undoes_reshape(node: Node) -> bool:
+    (x,) = node.inputs
+    return x.op is ops.reshape and x.inputs[0].shape == node.shape
 
 
 def _reshape_first(node: Node) -> tuple[Node, Permutation] | None:

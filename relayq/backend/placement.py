@@ -56,7 +56,8 @@ def choose_homes(
 ) -> dict[Node, View]:
     """Working back from the outputs, let producers write where their results are wanted.
 
-    `nodes` are those that are computed on each call. Every join gets a home.
+    `nodes` are those that are computed on each call. Every join gets a home. A reshape uses its
+    own only if it has to copy.
     """
     homes: dict[Node, View] = {}
     computed = set(nodes)
@@ -64,6 +65,7 @@ def choose_homes(
     def place(node: Node, view: View | None) -> None:
         while view is not None and node.op in (ops.reshape, ops.transpose):
             if node.op is ops.reshape:
+                homes.setdefault(node, view)
                 view = view.reshape(fixed(node.inputs[0].shape))
             else:
                 view = view.transpose(inverse(node.attrs["axes"]))

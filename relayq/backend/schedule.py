@@ -110,7 +110,12 @@ class _Planner:
             return item
         if node.op in VIEWS:
             look, view = VIEWS[node.op], self._view(node.inputs[0])
-            return look(view, node) or look(self._dense_copy(node, view), node)
+            if seen := look(view, node):
+                return seen
+            if home and (target := home.reshape(view.shape)):
+                self._copy(node, view, target)
+                return home
+            return look(self._dense_copy(node, view), node)
         if node.op in JOINS:
             assert home is not None
             self._join(node, home)

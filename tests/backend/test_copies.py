@@ -5,6 +5,7 @@ import numpy as np
 import relayq
 from benchmarks import workloads
 from relayq import ops
+from relayq.ops import qnn
 from support import shared_path
 from support.kernels import check, kernels_of, var, weights_for
 
@@ -31,6 +32,21 @@ def test_reshaped_heads_write_straight_into_an_output():
         "conv float32",
         "conv float32",
     ]  # the input's layout
+
+
+def test_a_pixel_shuffle_is_one_copy_into_the_output():
+    y = ops.reshape(dense(var("x", (5, 7, 8)), 9), shape=(5, 7, 3, 3))
+    image = ops.reshape(ops.transpose(y, axes=(0, 2, 1, 3)), shape=(15, 21))
+    assert check(image, RNG, "cpu").count("copy") == 1
+
+
+def test_codes_for_each_sample_keep_the_layout_of_the_layers_around_them():
+    x = ops.transpose(var("x", (3, 6, 16)), axes=(0, 2, 1))
+    codes, scale, _ = qnn.quantize_rows(ops.reshape(x, shape=(3, 96)))
+    weights = weights_for(RNG, (8, 16, 3), "uint8")
+    sums = qnn.conv(ops.reshape(codes, shape=x.shape), weights, zero_point=0)
+    assert "copy" not in check(ops.transpose(sums, axes=(0, 2, 1)), RNG, "cpu")
+    check([codes, scale], RNG, "cpu")
 
 
 def test_slices_are_read_in_place():
