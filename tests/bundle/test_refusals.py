@@ -21,10 +21,10 @@ def assert_fails(result, text):
 
 def test_operators_without_kernels_are_named(tmp_path):
     x = var("x", (3, 4))
-    best = indexing.argmax(x + x, axis=1).replace(name="best")
-    sums = indexing.cumsum(x, axis=0).replace(name="sums")
-    with pytest.raises(relayq.Error, match=r"argmax at 'best', cumsum at 'sums'; .* relayq.cut"):
-        to_bundle(module_of([best, sums]), tmp_path / "out")
+    best = indexing.top_k(x + x, k=2, axis=1).replace(name="best")
+    worst = indexing.top_k(x, k=2, axis=0, largest=False).replace(name="worst")
+    with pytest.raises(relayq.Error, match=r"top_k at 'best', top_k at 'worst'; .* relayq.cut"):
+        to_bundle(module_of([best, worst]), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

@@ -10,10 +10,12 @@ from relayq.backend.device import Plan
 from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.errors import Error, listed
+from relayq.export.bundle.expansion import expanded
 from relayq.ir import ITEM, Function, Node, Symbolic, dims, specialize
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 from relayq.passes.lowering.fuse import varying_nodes
+from relayq.passes.simplification import Simplify
 from relayq.runtime.program import Program
 from relayq.runtime.shapes import Shapes, given_sizes
 
@@ -43,14 +45,14 @@ def plan(function: Function, sizes: dict[str, int], isa: Isa, threads: int) -> P
     device = _Recorder(isa, threads)
     # Sizes stay symbolic as long as they do in process, or float layers might fuse differently.
     lowered = lower(function, device)
-    if sizes and _interpreted(lowered, device):
-        lowered = lower(specialize(function, sizes), device)
+    if _interpreted(lowered, device):
+        lowered = lower(expanded(Simplify().run(specialize(function, sizes))), device)
     if nodes := _interpreted(lowered, device):
         names = dict.fromkeys(f"{node.op.name} at {node.label!r}" for node in nodes)
         raise Error(
             f"a bundle has no interpreter, and there is no compiled kernel for "
-            f"{listed(names, 10, str)}; take the part that has kernels with relayq.cut, and do "
-            "the rest in C"
+            f"{listed(names, 10, str)}; take the part that has kernels with relayq.cut, or "
+            "--cut-inputs and --cut-outputs, and do the rest in C"
         )
     program = Scheduler(lowered, device).program(sizes)
     return Planned(program, {step.kernel: device.codes[step.kernel] for step in program.steps})
