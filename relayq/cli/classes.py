@@ -10,7 +10,7 @@ import numpy as np
 from relayq import data
 from relayq.cli import values
 from relayq.errors import Error
-from relayq.ir import Array
+from relayq.ir import Array, Shape
 from relayq.runtime.files import quoted
 
 _DEFAULT_COUNT = 5
@@ -42,21 +42,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Ranking:
-    """Ranks one sample's scores, as the options ask."""
+    """Ranks one sample's scores, as the options ask. `shape` is the one that the model declares."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self._args = args
+    def __init__(self, args: argparse.Namespace, shape: Shape) -> None:
+        self._args, self._shape = args, shape
         self._labels = None if args.labels is None else data.read_labels(args.labels)
 
     def best(self, name: str, scores: Array) -> list[dict[str, Any]] | None:
-        """None for an output that is not one vector, unless the user said that it is."""
+        """None for an output that is no vector of classes, unless the user said that it is."""
         args = self._args
-        if np.squeeze(scores).ndim != 1:
-            if args.top_k or args.labels or args.softmax:
-                raise Error(
-                    f"the output {name!r} has the shape {scores.shape} for one sample, which is "
-                    "not a score for each class; keep the outputs with -o"
-                )
+        is_asked, is_vector = args.top_k or args.labels or args.softmax, scores.squeeze().ndim == 1
+        if is_asked and not is_vector:
+            raise Error(
+                f"the output {name!r} has the shape {scores.shape} for one sample, which is "
+                "not a score for each class; keep the outputs with -o"
+            )
+        # A vector whose length follows the input is a signal, such as sound.
+        if not (is_asked or (is_vector and scores.size in self._shape)):
             return None
         scores = scores.reshape(-1).astype(np.float64)
         if args.softmax:

@@ -37,6 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--params", metavar="FILE", help="MXNet's weights (default: the NAME-*.params beside it)"
     )
+    for side, verb in ("inputs", "start"), ("outputs", "end"):
+        group.add_argument(
+            f"--cut-{side}",
+            nargs="+",
+            action="extend",
+            metavar="TENSOR",
+            help=f"use only the part of the model that {verb}s at these tensors",
+        )
 
 
 def add_build_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,12 +61,21 @@ def build(mod: IRModule, args: argparse.Namespace) -> relayq.Model:
 
 def load(args: argparse.Namespace) -> IRModule:
     """The module, with its weights bound."""
-    path, shapes = as_path(args.model), dict(args.shape)
+    shapes = dict(args.shape)
+    new_inputs = [None, *args.cut_inputs] if args.cut_inputs else []
+    after_cut = {name: shapes.pop(name) for name in new_inputs if name in shapes}
+    mod = _read(as_path(args.model), args.params, shapes)
+    if args.cut_inputs or args.cut_outputs:
+        mod = relayq.cut(mod, args.cut_inputs, args.cut_outputs)
+    return _with_shapes(mod, after_cut)
+
+
+def _read(path: Path, weights: str | None, shapes: Shapes) -> IRModule:
     suffix = path.suffix.lower()
     if suffix in (".json", ".params"):
-        mod, params = _from_mxnet(path, args.params, shapes)
+        mod, params = _from_mxnet(path, weights, shapes)
         return BindParams(params)(mod)
-    if args.params is not None:
+    if weights is not None:
         raise Error(f"--params is for MXNet models; {quoted(path)} holds its own weights")
     if suffix in _CHECKPOINT_SUFFIXES:
         raise Error(

@@ -139,14 +139,37 @@ def test_run_does_not_split_a_sequence(cli):
 def test_the_outputs_of_one_half_are_the_data_of_the_other(cli, digits):
     qmod = quantized_digits()
     name = next(node.name for node in qmod.main.nodes if node.op.name == "nn.max_pool")
-    relayq.save(relayq.cut(qmod, outputs=[name]), "head.rq")
-    relayq.save(relayq.cut(qmod, inputs=[name]), "tail.rq")
-    cli(f"run head.rq {PICTURES} -o middle.npz")
+    cli(f"export int8.rq -o tail.rq --cut-inputs {name}")
+    cli(f"run int8.rq {PICTURES} -o middle.npz --cut-outputs {name}")
     cli("run tail.rq --data middle.npz -o out.npy")
     np.testing.assert_array_equal(np.load("out.npy"), relayq.build(qmod)(digits))
     [crossing] = cli.json("inspect tail.rq")["inputs"]
     reader = relayq.layers(relayq.load("tail.rq"))[0]
     assert (crossing["dtype"], crossing["scale"]) == ("uint8", pytest.approx(reader.input_scale))
+
+
+@pytest.mark.parametrize("shape", ["2,3", "middle=2,3"])
+def test_the_part_between_operators_that_have_no_kernel_is_bundled(cli, shape):
+    text = """g (float[n, 3] x) => (best) {
+        middle, order = TopK(x, k)
+        scores = Relu(middle)
+        best = NonZero(scores)
+    }"""
+    Path("a.onnx").write_bytes(parse_onnx(text, k=[3]).SerializeToString())
+    assert "--cut-outputs" in cli.fails("bundle a.onnx -o out --shape 2,3")
+    cuts = "--cut-inputs middle --cut-outputs scores"
+    facts = cli.json(f"bundle a.onnx -o out {cuts} --shape {shape}")
+    ends = [(end["name"], end["shape"]) for end in facts["inputs"] + facts["outputs"]]
+    assert ends == [("middle", [2, 3]), ("scores", [2, 3])]
+
+
+def test_run_takes_neither_a_signal_nor_one_score_for_classes(cli):
+    relayq.save(taking(x=(1, 1, "samples")), "a.rq")
+    np.save("sound.npy", np.float32([[[1, -2, 3]]]))
+    np.save("score.npy", np.float32([[[4]]]))
+    lines = cli("run a.rq --data sound.npy score.npy").splitlines()
+    assert lines[1::2] == ["  output0: float32[1, 1, 3], -4 to 6", "  output0: float32[1, 1, 1], 8"]
+    assert cli("run a.rq --data sound.npy --top-k 1").split() == ["sound.npy", "2", "6.0000"]
 
 
 def test_export(cli, digits):

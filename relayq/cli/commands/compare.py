@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> Result:
         raise Error(f"the name {quoted(args.output)} must end in .html")
     check_outputs(args.model, args.output)
     mod = models.load(args)
-    qmod = models.load(argparse.Namespace(model=args.quantized, shape=args.shape, params=None))
+    qmod = models.load(argparse.Namespace(**vars(args) | {"model": args.quantized, "params": None}))
     report = relayq.compare(mod, None, qmod, inputs.load(args, qmod, minibatch=1))
     text = str(report)
     if args.output is not None:

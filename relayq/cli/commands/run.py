@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from relayq.cli import classes, inputs, models
 from relayq.cli.output import Result, check_outputs
-from relayq.data import Batch
+from relayq.data.dataset import Batch
 from relayq.errors import Error
 from relayq.ir import Array
 from relayq.report.text import printable
@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     check_outputs(args.model, args.output)
-    mod, ranking = models.load(args), classes.Ranking(args)
+    mod = models.load(args)
+    ranking = classes.Ranking(args, mod.main.outputs[0].shape)
     suffixes = (".npz", ".npy") if len(mod.main.outputs) == 1 else (".npz",)
     if args.output and not args.output.lower().endswith(suffixes):
         raise Error(f"the name {quoted(args.output)} must end in {' or '.join(suffixes)}")
@@ -86,7 +87,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         line = f"  {entry['index']:6}  {entry['score']:10.4f}  {entry['label'] or ''}"
         yield printable(line.rstrip())
     for out in result["outputs"][bool(result["top"]) :]:
-        span = "" if out["min"] is None else f", {float(out['min']):g} to {float(out['max']):g}"
+        ends = [] if out["min"] is None else [f"{float(out[end]):g}" for end in ("min", "max")]
+        span = f", {' to '.join(dict.fromkeys(ends))}" if ends else ""
         yield printable(f"  {out['name']}: {out['dtype']}{list(out['shape'])}{span}")
 
 
