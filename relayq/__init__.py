@@ -23,6 +23,8 @@ from relayq.ir import (
 from relayq.model import Model, build, create_executor
 from relayq.storage import load, save
 
+__version__ = "0.1.0"
+
 # A process that only loads and runs a model does not wait for the rest.
 _LATE_MODULES = ("data", "export", "extend", "onnx_backend", "transform")
 _LATE_NAMES = {
@@ -37,7 +39,7 @@ _LATE_NAMES = {
     "layers": "report.layers",
 }
 if _typing.TYPE_CHECKING:
-    from relayq import data, export, extend, transform
+    from relayq import data, export, extend, onnx_backend, transform
     from relayq.comparing import compare
     from relayq.cutting import cut
     from relayq.passes.quantization.config import current_qconfig, qconfig
@@ -70,6 +72,7 @@ __all__ = [
     "load",
     "load_profile",
     "nn",
+    "onnx_backend",
     "parse",
     "profile",
     "qconfig",
@@ -90,4 +93,5 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LATE_MODULES, *_LATE_NAMES})
+    """Without the private packages, which importing has made attributes of this one."""
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

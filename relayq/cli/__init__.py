@@ -10,8 +10,8 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
 
+from relayq import __version__
 from relayq.cli import commands
 from relayq.cli.output import as_json, tell
 from relayq.errors import AccuracyWarning, Error, PerformanceWarning
@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "relayq", description=_DESCRIPTION, epilog=_EXAMPLES, formatter_class=plain
     )
-    parser.add_argument("--version", action="version", version=f"relayq {_version()}")
+    parser.add_argument("--version", action="version", version=f"relayq {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
@@ -73,10 +73,3 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("relayq")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

@@ -9,11 +9,11 @@ import os
 from relayq import data
 from relayq.cli import values
 from relayq.cli.output import tell
-from relayq.data.preprocessing import CHANNEL_ORDERS, IMAGE_LAYOUTS, IMAGE_MODES
+from relayq.data.preprocessing import CHANNEL_ORDERS, IMAGE_LAYOUTS, IMAGE_MODES, ImageOptions
 from relayq.errors import Error, suggest
 from relayq.ir import IRModule
 
-_IMAGE_OPTIONS = [field.name for field in dataclasses.fields(data.ImageOptions)]
+_IMAGE_OPTIONS = [field.name for field in dataclasses.fields(ImageOptions)]
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
@@ -64,7 +64,7 @@ def load(args: argparse.Namespace, mod: IRModule, *, minibatch: int | None) -> d
     """None without `--data`. `minibatch` is the command's default."""
     options = {name: getattr(args, name) for name in _IMAGE_OPTIONS}
     if args.data is None:
-        for name in data.ImageOptions(**options).given:
+        for name in ImageOptions(**options).given:
             raise Error(f"--{name.replace('_', '-')} says how to read pictures, so it needs --data")
         return None
     sources = _sources(args.data, [param.label for param in mod.main.params])

@@ -107,7 +107,7 @@ def load(
 
     A source is a folder, a glob, a list file, a picture, a `.npy` or `.npz` file, or a list of
     those. For several inputs, give `.npz` files, or a dict of input name to source. With
-    `minibatch=None` an array stays whole. `image_options` are the fields of `ImageOptions`.
+    `minibatch=None` an array stays whole. `image_options` are those of the command line.
     """
     known = [field.name for field in dataclasses.fields(ImageOptions)]
     for name in image_options.keys() - known:

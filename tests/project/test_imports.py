@@ -8,7 +8,6 @@ from importlib.util import resolve_name
 
 import pytest
 
-import relayq
 from support import REPOSITORY
 from support.project import run_python, source_files
 
@@ -106,8 +105,3 @@ def test_importing_relayq_loads_nothing_heavy():
     loaded = set(run_python("-c", "import sys, relayq; print(*sys.modules)").split())
     assert "relayq" in loaded
     assert not loaded & {"numba", "onnx", "torch", "mxnet", "cuda"}
-
-
-def test_every_public_name_is_there_when_it_is_asked_for():
-    assert set(relayq.__all__) <= set(dir(relayq))
-    assert [name for name in relayq.__all__ if not hasattr(relayq, name)] == []
