@@ -22,7 +22,7 @@ def on_gpu(feed: Feed) -> Inputs:
 
 
 def pytorch(name: str, dtype: str, inputs: Inputs) -> Runner:
-    """Channels-last, with cuDNN's fastest algorithms. Convolutional models replay as a graph."""
+    """Channels-last, with cuDNN's fastest algorithms, replayed as a graph as relayq's steps are."""
     torch.backends.cudnn.benchmark = True
     device, kind = next(iter(inputs.values())).device, getattr(torch, dtype)
     model = export.untrained(name).eval().to(device, kind, memory_format=torch.channels_last)
@@ -38,8 +38,6 @@ def pytorch(name: str, dtype: str, inputs: Inputs) -> Runner:
 
     for _ in range(3):
         forward()
-    if name not in zoo.CONVOLUTIONAL:
-        return lambda feed: [forward().cpu().numpy()]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = forward()

@@ -6,25 +6,34 @@ from collections.abc import Hashable
 import numpy as np
 
 from relayq.ir import Node
-from relayq.kernels.common.epilogue import Instruction, tables_of
+from relayq.kernels.common.epilogue import Instruction, Operand, tables_of
 from relayq.kernels.cuda.formulas import Formulas
 from relayq.kernels.cuda.kernel import Code, Machine, Place, Results, Values
 
 
 def write(m: Machine, code: Code, results: Results, place: Place, own: Values = None) -> None:
     """Finish and store the kernel's `own` results for the item at `place`."""
-    epilogue, values = code.epilogue, [own]
-    for operand, view in zip(epilogue.operands, results[1:], strict=True):
-        address = place.row_of(view) if operand.per_row else view.address
-        if operand.is_table:
-            values.append(m.table(address))
-        elif operand.per_column:
-            values.append(load_columns(m, address, place.column, operand.dtype, code.width))
-        else:
-            values.append(m.repeat(m.load(address, operand.dtype), code.width))
+    values = [own]
+    for operand, view in zip(code.epilogue.operands, results[1:], strict=True):
+        row = place.row_of(view) if operand.per_row else view.address
+        values.append(read(m, code, operand, row, place.column))
+    store(m, code, place.row_of(results[0]), place.column, values)
+
+
+def read(m: Machine, code: Code, operand: Operand, row: Values, column: Values) -> Values:
+    if operand.is_table:
+        return m.table(row)
+    if operand.per_column:
+        return load_columns(m, row, column, operand.dtype, code.width)
+    return m.repeat(m.load(row, operand.dtype), code.width)
+
+
+def store(m: Machine, code: Code, row: Values, column: Values, values: list[Values]) -> None:
+    """`values` are the kernel's own results, and then the operands."""
+    epilogue = code.epilogue
     for instruction in epilogue.instructions:
-        values.append(instruction.apply(m, [values[x] for x in instruction.inputs]))
-    address = place.row_of(results[0]) + place.column * np.dtype(epilogue.dtype).itemsize
+        values = [*values, instruction.apply(m, [values[x] for x in instruction.inputs])]
+    address = row + column * np.dtype(epilogue.dtype).itemsize
     m.store(address, values[-1 if epilogue.instructions else 0])
 
 

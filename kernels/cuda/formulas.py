@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 
 from relayq.kernels.common.values import Operand, Value, bytes_of, call, constant, llvm_type
+from relayq.kernels.cuda.kernel import CHUNK, PACK
 
 GLOBAL, SHARED = 1, 3  # NVVM's address spaces
 _SAME_NAMES = "sqrt floor ceil rint exp expm1 log erf tanh sin cos tan sinh cosh fmod"
@@ -50,6 +51,9 @@ class _Builder:
 class Formulas:
     """Until it is given a place to `write_to`, its code goes nowhere."""
 
+    # Whether what a kernel reads stays the same for as long as any of its blocks exists.
+    reads_are_fixed = True
+
     def __init__(self) -> None:
         self.write_to(None)
 
@@ -63,6 +67,13 @@ class Formulas:
 
     def constant(self, number: float, dtype: str, width: int = 1) -> Value:
         return self.repeat(constant(self.b, number, dtype), width)
+
+    def constant_index(self, number: int) -> Value:
+        return self.constant(number, "int64")
+
+    def index(self, x: Value) -> Value:
+        """An integer from memory, as one that addresses can be made of."""
+        return x.cast("int64")
 
     def repeat(self, x: Value, width: int) -> Value:
         return self.pack([x] * width)
@@ -105,29 +116,42 @@ class Formulas:
         attrs = ("convergent",) if ordered else ("readnone",)
         return self.b.call(code, [x.raw for x in inputs], attrs=(*attrs, "nounwind"))
 
-    # Memory. An access must be aligned to its whole size.
+    # Memory. An access must be aligned to its whole size, or to 16 bytes.
 
     def load(self, address: Value, dtype: str, width: int = 1, space: int = GLOBAL) -> Value:
         if dtype == "bool":
             return self.load(address, "uint8", width).cast("bool")
+        if bytes_of(dtype) == 1 and width >= PACK:  # NVVM would move the bytes one by one
+            return self._bytes(self.load(address, "int32", width // PACK, space), dtype)
         kind = llvm_type(dtype, width if width > 1 else None)
         pointer = self.b.inttoptr(address.raw, kind.as_pointer(space))
-        raw = self.b.load(pointer, align=width * bytes_of(dtype))
-        if space == GLOBAL:  # no kernel reads what it writes
+        raw = self.b.load(pointer, align=min(width * bytes_of(dtype), CHUNK))
+        if space == GLOBAL and self.reads_are_fixed:
             raw.set_metadata("invariant.load", self.b.module.add_metadata([]))
         return Value(self.b, raw, dtype)
 
     def load_index(self, address: Value, dtype: str = "int64") -> Value:
-        return self.load(address, dtype).cast("int64")
+        return self.index(self.load(address, dtype))
 
     def store(self, address: Value, x: Value, space: int = GLOBAL) -> None:
         x = x.cast("uint8") if x.dtype == "bool" else x
+        x = self._words(x) if bytes_of(x.dtype) == 1 and (x.lanes or 1) >= PACK else x
         pointer = self.b.inttoptr(address.raw, x.raw.type.as_pointer(space))
-        self.b.store(x.raw, pointer, align=(x.lanes or 1) * bytes_of(x.dtype))
+        self.b.store(x.raw, pointer, align=min((x.lanes or 1) * bytes_of(x.dtype), CHUNK))
 
-    def store_if(self, condition: Value, address: Value, word: Value) -> None:
+    def _bytes(self, words: Value, dtype: str) -> Value:
+        kind = llvm_type(dtype, PACK * (words.lanes or 1))
+        return words.like(self.b.bitcast(words.raw, kind), dtype)
+
+    def _words(self, x: Value) -> Value:
+        count = (x.lanes or 1) // PACK
+        kind = llvm_type("int32", count if count > 1 else None)
+        words = x.like(self.b.bitcast(x.raw, kind), "int32")
+        return self.each_lane(self.instruction("mov.b32"), words)  # or NVVM sees the bytes again
+
+    def store_if(self, condition: Value, address: Value, word: Value, space: int = GLOBAL) -> None:
         with self.b.if_then(condition.raw):
-            self.store(address, word)
+            self.store(address, word, space)
 
     def table(self, address: Value) -> Value:
         """256 bytes, for `take`."""
@@ -199,11 +223,18 @@ class Formulas:
         return self.each_lane(lambda y: y.like(self.assembly(text, [y], wide), wide), x).cast(dtype)
 
     def saturate(self, x: Value, dtype: str) -> Value:
+        if (x.dtype, dtype) == ("int32", "uint8") and (x.lanes or 1) >= PACK:
+            lanes, word = self.lanes(x), self.instruction("cvt.pack.sat.u8.s32.b32")
+            fours = (lanes[i : i + PACK] for i in range(0, len(lanes), PACK))
+            words = [word(b, a, word(d, c, self.zeros_like(a))) for a, b, c, d in fours]
+            return self._bytes(self.pack(words), dtype)
         source, target = np.iinfo(x.dtype), np.iinfo(dtype)
         limited = x.maximum(max(source.min, target.min)).minimum(min(source.max, target.max))
         return limited.cast(dtype)
 
     def round_to_bytes(self, x: Value, offset: Value) -> Value:
         # The conversion turns NaN into 0.
-        steps = self.cast(self.rint(x), "int32").maximum(-512).minimum(512)
+        text = f"cvt.rni.s32.f{x.dtype[5:]} $0, $1;"
+        steps = self.each_lane(lambda y: y.like(self.assembly(text, [y], "int32"), "int32"), x)
+        steps = steps.maximum(-512).minimum(512)
         return self.saturate(steps + offset.cast("int32"), "uint8")

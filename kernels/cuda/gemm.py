@@ -10,7 +10,6 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from relayq.ir import Array
 from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.cuda.epilogue import load_columns, write
 from relayq.kernels.cuda.kernel import (
@@ -22,11 +21,11 @@ from relayq.kernels.cuda.kernel import (
     Place,
     Results,
     Values,
+    small,
 )
 from relayq.kernels.cuda.windows import Window, Windows
 
 WORD = 4
-CHUNK = 16  # bytes in the widest access
 
 
 class Engine(enum.Enum):
@@ -54,10 +53,13 @@ class Layer(NamedTuple):
     steps: Word
     weights: Pointer
     starts: Pointer  # -zero_point * sum(weights) for each column
+    fill: Word  # a word of padding
     tap_bytes: Divisor  # of one group
     group_columns: Divisor
     group_tiles: Divisor
     column_tiles: Divisor  # of all groups
+    group_panels: Word
+    panel_bytes: Word
     windows: Windows
     results: Results
 
@@ -68,43 +70,49 @@ class LayerCode(Code):
     engine: Engine
     reading: Reading
 
-    def row(self, m: Machine, a: Layer, place: Place) -> Window:
+    def row(self, m: Machine, a: Layer, place: Place, group: Values) -> Window:
         if self.reading is Reading.ROWS:
             return Window(place.row_of(a.windows.image), place.row)
-        return a.windows.window(m, place)
+        window = a.windows.window(m, place)
+        return window._replace(address=window.address + group * a.tap_bytes.size)
 
-    def byte(self, m: Machine, a: Layer, row: Window, group: Values, at: Values) -> Values:
-        """The address of a byte of a row's depth. Past the end, where weights are 0, is padding."""
-        windows = a.windows
+    def look_up(self, m: Machine, a: Layer, row: Window, at: Values) -> Values:
+        """What `byte` needs from memory, which a kernel may ask for well ahead."""
         if self.reading is Reading.ROWS:
-            return m.where(at < a.tap_bytes.size, row.address + at, windows.padding)
-        tap, within = a.tap_bytes.divide(at)
-        pixel = windows.tap(m, row, m.minimum(tap, windows.taps - 1))
-        pixel = m.where(tap < windows.taps, pixel, windows.padding)
-        return pixel + group * a.tap_bytes.size + within
+            return m.constant(0, "int32")
+        tap, _ = a.tap_bytes.divide(at)
+        return a.windows.look_up(m, row, m.minimum(tap, small(a.windows.taps)))
 
-    def close(self, m: Machine, a: Layer, place: Place, sums: Values) -> None:
-        if self.engine is not Engine.FMA:
-            sums = sums + load_columns(m, a.starts, place.column, "int32", self.width)
-        if self.reading is Reading.PHASE:
-            place = a.windows.in_result(m, place)
-        write(m, self, a.results, place, sums)
+    def byte(self, m: Machine, a: Layer, row: Window, at: Values, entry: Values) -> Values:
+        """Whether a byte of a row's depth is not padding, and if so its address."""
+        if self.reading is Reading.ROWS:
+            return at < a.tap_bytes.size, row.address + at
+        inside, pixel = a.windows.follow(m, row, entry)
+        return inside, pixel + a.tap_bytes.divide(at)[1]
+
+    def start_of(self, m: Machine, a: Layer, column: Values) -> Values:
+        if self.engine is Engine.FMA:
+            return m.constant(0, "float32", self.width)
+        return load_columns(m, a.starts, column, "int32", self.width)
+
+    def in_result(self, m: Machine, a: Layer, place: Place) -> Place:
+        return a.windows.in_result(m, place) if self.reading is Reading.PHASE else place
 
 
 @dataclass(frozen=True)
 class NarrowCode(LayerCode, FoldCode):
     """For groups with too few columns to fill a tile. A step is one word."""
 
-    def pack(self, words: Array) -> Array:
-        """(groups, columns, words) to (words, all columns)."""
-        return words.reshape(words.shape[0] * words.shape[1], -1).T
-
     def start(self, m: Machine, a: Layer, place: Place) -> Values:
-        return m.constant(0, self.engine.dtype, self.width)
+        return self.start_of(m, a, place.column)
 
     def add(self, m: Machine, a: Layer, place: Place, total: Values, step: Values) -> Values:
         dtype, (group, _) = self.engine.dtype, a.group_columns.divide(place.column)
-        address = self.byte(m, a, self.row(m, a, place), group, step * WORD)
+        row, at = self.row(m, a, place, group), step * WORD
+        address = m.where(*self.byte(m, a, row, at, self.look_up(m, a, row, at)), a.windows.padding)
         column = step * a.items.packs.size * self.width + place.column
         weights = load_columns(m, a.weights, column, dtype, self.width)
         return self.engine.add_product(m, weights, m.load(address, dtype), total)
+
+    def close(self, m: Machine, a: Layer, place: Place, total: Values) -> None:
+        write(m, self, a.results, self.in_result(m, a, place), total)

@@ -16,15 +16,29 @@ from relayq.kernels.common.kernel import Launch, launch, with_columns
 from relayq.kernels.common.strided import Strided, Word, with_leading
 from relayq.runtime.views import ConstantPool, View
 
-THREADS = 128  # in every block
+THREADS = 128  # in a block, unless its code says otherwise
 WARP = 32
 PACK = 4  # neighbouring columns that one thread takes, where they divide evenly
+CHUNK = 16  # bytes in the widest access
 INDEX_BITS = 31
+TF32_MASK = -(1 << 13)  # the bits of a float32 that tensor cores read
 
 Machine: TypeAlias = Any  # `Native` or `Simulated`
 Values: TypeAlias = Any  # a thread's number, or pack of numbers, in the machine's own form
 # The result, and then each operand of the epilogue.
 Results: TypeAlias = Annotated[Sequence[Strided], "results"]
+
+
+class Card(NamedTuple):
+    """What the choice of kernels depends on."""
+
+    tensor_cores: bool
+    processors: int
+
+
+def small(index: Values) -> Values:
+    """Changes nothing in an index that fits 32 bits, but lets the compiler know that it does."""
+    return index & 0xFFFFFFFF
 
 
 class Divisor(NamedTuple):
@@ -40,10 +54,8 @@ class Divisor(NamedTuple):
         return Divisor(size, -(-(1 << shift) // size), shift)
 
     def divide(self, index: Values) -> tuple[Values, Values]:
-        # The masks change nothing, but let the compiler use 32-bit instructions.
-        low = 0xFFFFFFFF
-        quotient = ((index & low) * (self.multiplier & low) >> self.shift) & low
-        return quotient, (index - quotient * self.size) & low
+        quotient = small(small(index) * small(self.multiplier) >> self.shift)
+        return quotient, small(index - quotient * self.size)
 
 
 class Place(NamedTuple):
@@ -86,7 +98,7 @@ class Items(NamedTuple):
 
 @dataclass(frozen=True)
 class Code:
-    """By default a thread takes one item at a time, and makes it with `finish`."""
+    """By default a thread takes one item, and makes it with `finish`."""
 
     # The kernel's one parameter: nested named tuples of 64-bit words.
     Record: ClassVar[type[Any]]
@@ -94,24 +106,35 @@ class Code:
     epilogue: Epilogue
     width: int  # columns in an item
 
+    @property
+    def threads(self) -> int:
+        return THREADS
+
+    @property
+    def resident(self) -> int:
+        """How many blocks a multiprocessor must have the registers for."""
+        return 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
     def source(self, m: Machine) -> Callable[[Any], None]:
-        first, stride = m.inline(first_item), m.inline(item_stride)
+        item = m.inline(own_item)
         finish = m.inline(lambda m, a, index: self.finish(m, a, a.items.place(index, self.width)))
 
         def kernel(a: Any) -> None:
-            index = first()
-            while index < a.items.total:
+            index = item()
+            if index < a.items.total:
                 finish(a, index)
-                index += stride()
 
         return kernel
 
     def finish(self, m: Machine, a: Any, place: Place) -> None:
         raise NotImplementedError
 
-    def launch(self, record: Any, blocks: int | None = None) -> Launch:
-        """Kernels loop over their work, so any number of blocks gives the same result."""
-        return launch(self, blocks or -(-record.items.total // THREADS), record)
+    def launch(self, record: Any, item_threads: int = 1) -> Launch:
+        return launch(self, -(-record.items.total * item_threads // THREADS), record)
 
     def record(self, words: Iterator[Any]) -> Any:
         """A launch's arguments in their nested form again."""
@@ -131,19 +154,18 @@ class FoldCode(Code):
     """An item is a total, to which a thread adds `a.steps` terms."""
 
     def source(self, m: Machine) -> Callable[[Any], None]:
-        first, stride = m.inline(first_item), m.inline(item_stride)
+        item = m.inline(own_item)
         locate = m.inline(lambda m, a, index: a.items.place(index, self.width))
         start, add, close = map(m.inline, (self.start, self.add, self.close))
 
         def kernel(a: Any) -> None:
-            index = first()
-            while index < a.items.total:
+            index = item()
+            if index < a.items.total:
                 place = locate(a, index)
                 total = start(a, place)
                 for step in range(a.steps):
                     total = add(a, place, total, step)
                 close(a, place, total)
-                index += stride()
 
         return kernel
 
@@ -157,19 +179,16 @@ class FoldCode(Code):
         raise NotImplementedError
 
 
-def first_item(m: Machine) -> Values:
+def own_item(m: Machine) -> Values:
+    m.await_inputs()
     return m.block() * THREADS + m.thread()
-
-
-def item_stride(m: Machine) -> Values:
-    return m.blocks() * THREADS
 
 
 class Kernel(kernel.Kernel):
     code: Code
 
-    def __init__(self, node: Node, tensor_cores: bool, constants: ConstantPool) -> None:
-        self.tensor_cores = tensor_cores
+    def __init__(self, node: Node, card: Card, constants: ConstantPool) -> None:
+        self.card = card
         super().__init__(node, constants)
 
     def reads(self, position: int, view: View) -> bool:
@@ -183,13 +202,16 @@ class Kernel(kernel.Kernel):
         return Items.of(sizes, columns // self.code.width)
 
 
-def width_for(*columns: Dim) -> int:
+def width_for(*columns: Dim, dtype: str = "float32") -> int:
     """A size that is not fixed may be odd, and no size may need a compilation."""
-    return PACK if all(isinstance(n, int) and n % PACK == 0 for n in columns) else 1
+    most = 2 * PACK if dtype == "uint8" else PACK
+    width = math.gcd(most, *(n if isinstance(n, int) else 1 for n in columns))
+    return width if width >= PACK else 1
 
 
 def is_aligned(view: View, unit: int) -> bool:
     """Whether every row starts on a multiple of `unit` bytes, as a wide access requires."""
+    unit = min(unit, CHUNK)
     return all(step % unit == 0 for step in (view.offset, *view.strides[:-1]))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -11,13 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Array, Node
-from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise
+from relayq.ir import Array, Node, dims, fixed
+from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.windows import Slide, phase_slide, pixels_are_rows, taps_of
 from relayq.kernels.cuda.epilogue import load_columns, write
-from relayq.kernels.cuda.gemm import CHUNK, WORD, Engine, Layer, NarrowCode, Reading
+from relayq.kernels.cuda.gemm import WORD, Engine, Layer, NarrowCode, Reading
 from relayq.kernels.cuda.kernel import (
+    CHUNK,
+    Code,
     Divisor,
     FoldCode,
     Items,
@@ -29,8 +32,9 @@ from relayq.kernels.cuda.kernel import (
     is_aligned,
     width_for,
 )
-from relayq.kernels.cuda.movement import copy_launches
-from relayq.kernels.cuda.tile import TILE_COLUMNS, TILE_ROWS, TileCode
+from relayq.kernels.cuda.movement import GatherCode, copy_launches
+from relayq.kernels.cuda.tile import TileCode, pack_panels
+from relayq.kernels.cuda.tiling import SLICE, Tiling, choose, tilings_for
 from relayq.kernels.cuda.windows import Windows, pixel_rows
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
@@ -44,6 +48,7 @@ NARROW_COLUMNS = 16
 class Packed(NamedTuple):
     weights: View
     starts: View
+    depth: int  # in bytes
 
 
 class _Layer(Kernel):
@@ -55,8 +60,13 @@ class _Layer(Kernel):
     def description(self) -> str:
         return f"{super().description} {self.code.engine.value}"
 
-    def _choose_code(self) -> None:
-        weights, data = self.anchor.inputs[1].value, self.anchor.inputs[0]
+    def prepare(self) -> None:
+        weights = self.anchor.inputs[1].value
+        self._choose_code(weights)
+        self._packed = self._pack(weights)
+
+    def _choose_code(self, weights: Array) -> None:
+        data = self.anchor.inputs[0]
         self._groups = self.anchor.attrs.get("groups", 1)
         self._columns, self._channels = len(weights) // self._groups, weights.shape[1]
         self._tap_bytes = round_up(self._channels * weights.itemsize, WORD)
@@ -64,15 +74,29 @@ class _Layer(Kernel):
         self._unit = math.gcd(self._tap_bytes, CHUNK)
         self._zero_point = self.anchor.attrs.get("zero_point", 0)
         # Pad with the zero point: it is the code for 0.0.
-        padding = np.full(self._groups * self._tap_bytes, self._zero_point, np.uint8)
+        padding = np.full(WORD, self._zero_point, np.uint8)
+        self._fill = int(padding.view(np.int32)[0])
         self._padding = self.constants.add(padding).address
         engine = Engine.FMA if data.dtype == "float32" else Engine.DP4A
-        width = width_for(self._columns)
         if self._columns < NARROW_COLUMNS:
-            self.code = NarrowCode(self.epilogue, width, engine, self.reading)
-        else:
-            engine = Engine.MMA if engine is Engine.DP4A and self.tensor_cores else engine
-            self.code = TileCode(self.epilogue, width, engine, self.reading, self._unit)
+            self.code = NarrowCode(self.epilogue, width_for(self._columns), engine, self.reading)
+            return
+        engine = Engine.MMA if engine is Engine.DP4A and self.card.tensor_cores else engine
+        self._tilings = tilings_for(self._columns, engine is Engine.MMA)
+        if isinstance(rows := dims.product(self.anchor.shape[:-1]), int):
+            self._tilings = [self._tiling_for(rows)]
+        width = width_for(self._columns, dtype=self.epilogue.dtype)
+        tiling = self._tilings[0]
+        self.code = TileCode(self.epilogue, width, engine, self.reading, self._unit, tiling)
+
+    def _tiling_for(self, rows: int) -> Tiling:
+        return choose(self._tilings, rows * self._groups, self._columns, self.card.processors)
+
+    @property
+    def codes(self) -> Sequence[Code]:
+        if isinstance(self.code, NarrowCode):
+            return [self.code]
+        return [dataclasses.replace(self.code, tiling=tiling) for tiling in self._tilings]
 
     def _pack(self, weights: Array) -> Packed:
         """`weights` are (outputs, channels, *window)."""
@@ -82,20 +106,23 @@ class _Layer(Kernel):
         words = rows.view(np.int32).reshape(self._groups, self._columns, rows[0].nbytes // WORD)
         sums = rows.sum((1, 2), np.int64) if self._zero_point else np.zeros(len(rows), np.int64)
         starts = (-self._zero_point * sums).astype(np.int32)
-        return Packed(self.constants.add(self.code.pack(words)), self.constants.add(starts))
+        if isinstance(self.code, NarrowCode):
+            packed = words.reshape(len(rows), words.shape[2]).T
+        else:
+            packed = pack_panels(words, self.code.engine, self._tilings)
+        return Packed(self.constants.add(packed), self.constants.add(starts), rows[0].nbytes)
 
     def reads(self, position: int, view: View) -> bool:
         return not self._has_whole_words or (view.is_contiguous() and is_aligned(view, self._unit))
 
-    def _in_whole_words(self, call: Call) -> Generator[Launch, None, View]:
+    def _image(self, call: Call) -> Generator[Launch, None, View]:
         """Spread out codes that do not fill their last word. The gaps meet weights of zero."""
         (data,) = call.inputs
         if self._has_whole_words:
             return data
         shape, step = data.shape[:-1], data.strides[-1]
         grouped = (*shape, self._groups, self._channels)
-        spread = (*shape, self._groups * self._tap_bytes)
-        scratch = View.dense(call.scratch(math.prod(spread)).buffer, spread, 1)
+        scratch = _scratch(call, (*shape, self._groups * self._tap_bytes))
         if data.size:
             yield from copy_launches(
                 data.laid_out(grouped, (*data.strides[:-1], step * self._channels, step)),
@@ -104,29 +131,40 @@ class _Layer(Kernel):
         return scratch
 
     def _launch(
-        self, sizes: Sequence[int], packed: Packed, windows: Windows, results: Results
+        self, call: Call, sizes: Sequence[int], packed: Packed, windows: Windows, results: Results
     ) -> Launch:
-        group_tiles = -(-self._columns // TILE_COLUMNS)
-        column_tiles = group_tiles * self._groups
-        if isinstance(self.code, NarrowCode):
-            items, blocks = self.items(sizes, self._groups * self._columns), None
-            steps = packed.weights.shape[0]
+        code, group_tiles = self.code, 1
+        if isinstance(code, NarrowCode):
+            items, steps = self.items(sizes, self._groups * self._columns), packed.depth // WORD
+            blocks = -(-items.total // code.threads)
         else:
-            items, steps = Items.of(sizes), packed.weights.shape[1]
-            blocks = Items.of([-(-items.total // TILE_ROWS)], column_tiles).total
+            tiling = self._tiling_for(math.prod(call.results[0].shape[:-1]))
+            code, group_tiles = (
+                dataclasses.replace(code, tiling=tiling),
+                tiling.tiles(1, self._columns),
+            )
+            items, steps = Items.of(sizes), -(-packed.depth // tiling.step_bytes)
+            blocks = Items.of([tiling.tiles(items.total, self._columns)], self._groups).total
         layer = Layer(
             items,
             steps,
             packed.weights.address,
             packed.starts.address,
+            self._fill,
             tap_bytes=Divisor.of(self._tap_bytes),
             group_columns=Divisor.of(self._columns),
             group_tiles=Divisor.of(group_tiles),
-            column_tiles=Divisor.of(column_tiles),
+            column_tiles=Divisor.of(group_tiles * self._groups),
+            group_panels=packed.weights.shape[1],
+            panel_bytes=math.prod(packed.weights.shape[2:]) * WORD,
             windows=windows,
             results=results,
         )
-        return self.code.launch(layer, blocks)
+        return launch(code, blocks, layer)
+
+
+def _scratch(call: Call, shape: tuple[int, ...]) -> View:
+    return View.dense(call.scratch(math.prod(shape)).buffer, shape, 1)
 
 
 class Dense(_Layer):
@@ -137,14 +175,10 @@ class Dense(_Layer):
     def supports(anchor: Node) -> bool:
         return has_fixed_weights(anchor) and (anchor.inputs[1].rank == 2 or is_pointwise(anchor))
 
-    def prepare(self) -> None:
-        self._choose_code()
-        self._packed = self._pack(self.anchor.inputs[1].value)
-
     def launches(self, call: Call) -> Iterator[Launch]:
-        data = yield from self._in_whole_words(call)
+        data = yield from self._image(call)
         for sizes, (rows, *results) in arrange(data.shape[:-1], [data, *call.results]):
-            yield self._launch(sizes, self._packed, Windows(rows, self._padding), results)
+            yield self._launch(call, sizes, self._packed, Windows(rows, self._padding), results)
 
 
 class Conv(_Layer):
@@ -155,24 +189,62 @@ class Conv(_Layer):
     def supports(anchor: Node) -> bool:
         return has_fixed_weights(anchor) and anchor.attrs["channels_last"]
 
-    def prepare(self) -> None:
-        self._choose_code()
-        self._packed = self._pack(self.anchor.inputs[1].value)
-
     def walks(self, view: View) -> bool:
         return pixels_are_rows(view) and super().walks(view)
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        image = yield from self._in_whole_words(call)
+        image = yield from self._image(call)
         for slides, packed in self._parts(call):
             sizes = image.shape[0], math.prod(len(slide.outputs) for slide in slides)
             if sizes[1]:
                 windows = Windows.of(slides, image, self._padding, call)
-                yield self._launch(sizes, packed, windows, pixel_rows(call.results))
+                yield self._launch(call, sizes, packed, windows, pixel_rows(call.results))
 
     def _parts(self, call: Call) -> Iterator[tuple[list[Slide], Packed]]:
+        yield self._slides(call), self._packed
+
+    def _slides(self, call: Call) -> list[Slide]:
         axes = window_axes(self.anchor.inputs[1].shape[2:], **call.attrs)
-        yield list(map(Slide.of, axes, call.results[0].shape[1:-1])), self._packed
+        return list(map(Slide.of, axes, call.results[0].shape[1:-1]))
+
+
+class Stem(Conv):
+    """With few channels a tap is too little to copy, so each row of a window becomes one tap."""
+
+    @staticmethod
+    def supports(anchor: Node) -> bool:
+        if anchor.op is not qnn.conv or not Conv.supports(anchor) or anchor.rank < 3:
+            return False
+        _, channels, *_, taps = fixed(anchor.inputs[1].shape)
+        is_one_group = anchor.inputs[0].shape[-1] == channels
+        return is_one_group and channels <= WORD and 1 < taps <= SLICE // channels
+
+    @property
+    def codes(self) -> Sequence[Code]:
+        return [*super().codes, self._gather]
+
+    def prepare(self) -> None:
+        weights = self.anchor.inputs[1].value
+        outputs, channels, *window, taps = weights.shape
+        self._gather = GatherCode.of(channels, taps)
+        runs = np.zeros((outputs, self._gather.width, *window, 1), weights.dtype)
+        runs[:, : taps * channels] = np.moveaxis(weights, -1, 1).reshape(outputs, -1, *window, 1)
+        self._choose_code(runs)
+        self._packed = self._pack(runs)
+
+    def reads(self, position: int, view: View) -> bool:
+        return True
+
+    def _image(self, call: Call) -> Generator[Launch, None, View]:
+        (data,), slide = call.inputs, self._slides(call)[-1]
+        runs = _scratch(call, (*data.shape[:-2], len(slide.outputs), self._gather.width))
+        if runs.size:
+            yield from self._gather.launches(data, slide, self._padding, runs)
+        return runs
+
+    def _parts(self, call: Call) -> Iterator[tuple[list[Slide], Packed]]:
+        *slides, last = self._slides(call)
+        yield [*slides, Slide(last.outputs, last.outputs, (0,))], self._packed
 
 
 class ConvTranspose(Conv):
@@ -182,8 +254,8 @@ class ConvTranspose(Conv):
     reading = Reading.PHASE
 
     def prepare(self) -> None:
-        self._choose_code()
         weights = self.anchor.inputs[1].value
+        self._choose_code(weights)
         axes = window_axes(weights.shape[2:], **self.anchor.attrs)
         self._phases = {}
         for phases in itertools.product(*(range(axis.stride) for axis in axes)):

@@ -1,4 +1,4 @@
-"""Kernels with no arithmetic of their own: a bare epilogue, copies, and rows picked by index."""
+"""Kernels with no arithmetic of their own: a bare epilogue, copies, and picking by index."""
 
 from __future__ import annotations
 
@@ -11,8 +11,19 @@ from relayq.ir import Node
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, with_columns
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
+from relayq.kernels.common.windows import Slide
 from relayq.kernels.cuda.epilogue import load_columns, write
-from relayq.kernels.cuda.kernel import Code, Items, Kernel, Machine, Place, Results, width_for
+from relayq.kernels.cuda.kernel import (
+    CHUNK,
+    Code,
+    Items,
+    Kernel,
+    Machine,
+    Place,
+    Results,
+    width_for,
+)
+from relayq.runtime.program import round_up
 from relayq.runtime.views import View
 
 
@@ -70,6 +81,47 @@ def copy_launches(source: View, target: View) -> Iterator[Launch]:
     views = [source.transpose(order), target.transpose(order)]
     for sizes, operands in arrange(views[1].shape, views):
         yield CopyCode.of(target.itemsize).launch(CopyCode.Record(Items.of(sizes), *operands))
+
+
+@dataclass(frozen=True)
+class GatherCode(Code):
+    """Lays the codes of a window's row side by side. An item is one such run, in whole chunks."""
+
+    class Record(NamedTuple):
+        items: Items
+        size: Word  # of the image, along the row
+        start: Word
+        stride: Word
+        dilation: Word
+        channel_stride: Word
+        padding: Pointer
+        source: Strided
+        target: Strided
+
+    channels: int
+    taps: int
+
+    @staticmethod
+    def of(channels: int, taps: int) -> GatherCode:
+        return GatherCode(Epilogue("uint8"), round_up(channels * taps, CHUNK), channels, taps)
+
+    def finish(self, m: Machine, a: Record, place: Place) -> None:
+        image, codes = a.source.at(place[:3]), []
+        for tap in range(self.taps):
+            x = a.start + place.row * a.stride + a.dilation * tap
+            inside = (x >= 0) & (x < a.size)
+            pixel = m.where(inside, image + x * a.source.row_stride, a.padding)
+            step = m.where(inside, a.channel_stride, 0)
+            codes += [m.load(pixel + step * channel, "uint8") for channel in range(self.channels)]
+        codes += [m.constant(0, "uint8")] * (self.width - len(codes))
+        for at in range(0, self.width, CHUNK):
+            m.store(place.row_of(a.target) + at, m.pack(codes[at : at + CHUNK]))
+
+    def launches(self, image: View, slide: Slide, padding: Pointer, runs: View) -> Iterator[Launch]:
+        along = image.shape[-2], slide.starts.start, slide.starts.step, slide.taps[1]
+        for sizes, views in arrange(runs.shape[:-1], [image, runs], keep_rows=True):
+            record = self.Record(Items.of(sizes), *along, image.strides[-1], padding, *views)
+            yield self.launch(record)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,19 +14,17 @@ from numba.cuda.extending import intrinsic
 
 from relayq.kernels.common.values import Value, call
 from relayq.kernels.cuda.formulas import SHARED, Formulas
-from relayq.kernels.cuda.kernel import PACK, Code
+from relayq.kernels.cuda.kernel import CHUNK, PACK, TF32_MASK, Code
 
-# How a pack looks to Numba, which has no vectors.
-_Pack = collections.namedtuple("_Pack", "x y z w")
-_MMA = (
-    "mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 "
-    "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-)
+_MMA = {"int32": "m16n8k32.row.col.s32.s8.u8.s32", "float32": "m16n8k8.row.col.f32.tf32.tf32.f32"}
+_MMA_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 
 
 class Native(Formulas):
-    def __init__(self, has_async_copies: bool) -> None:
+    def __init__(self, has_async_copies: bool, starts_early: bool) -> None:
         super().__init__()
+        self._starts_early = starts_early
+        self.reads_are_fixed = not starts_early
         self._has_async_copies = has_async_copies
 
     def inline(self, piece: Callable[..., Any]) -> Any:
@@ -53,7 +52,9 @@ class Native(Formulas):
             for i, field in enumerate(kind)
         ]
         record = getattr(kind, "instance_class", None)
-        return self.pack(fields) if record is _Pack else record(*fields) if record else fields
+        if record is _pack_type(len(fields)):
+            return self.pack(fields)
+        return record(*fields) if record else fields
 
     def _to_numba(self, context: Any, x: Any) -> Any:
         if x is None:
@@ -73,15 +74,18 @@ class Native(Formulas):
     def block(self) -> Value:
         return self._register("ctaid")
 
-    def blocks(self) -> Value:
-        return self._register("nctaid")
-
     def _register(self, name: str) -> Value:
         raw = call(self.b, f"llvm.nvvm.read.ptx.sreg.{name}.x", ir.IntType(32))
         return Value(self.b, raw, "uint32").cast("int64")
 
     def synchronize(self) -> None:
         call(self.b, "llvm.nvvm.barrier0", ir.VoidType())
+
+    def await_inputs(self) -> None:
+        """A kernel may start while the one before it runs. Until here it reads only constants."""
+        if self._starts_early:
+            self.assembly("griddepcontrol.wait;", [], ordered=True)
+            self.assembly("griddepcontrol.launch_dependents;", [], ordered=True)
 
     def exchange(self, x: Value, distance: int) -> Value:
         """The float32 of the thread whose lane in the warp differs by the bit `distance`."""
@@ -90,13 +94,13 @@ class Native(Formulas):
 
     # Shared memory
 
-    def shared_memory(self, nbytes: int) -> Value:
-        """The address of the block's one array."""
+    def shared_memory(self) -> Value:
+        """The address of the block's one array, whose size is given at the launch."""
         memory = self.b.module.globals.get("tiles")
         if memory is None:
-            kind = ir.ArrayType(ir.IntType(8), nbytes)
+            kind = ir.ArrayType(ir.IntType(8), 0)
             memory = ir.GlobalVariable(self.b.module, kind, "tiles", SHARED)
-            memory.initializer, memory.align = kind(ir.Undefined), 128
+            memory.align = 128
         return Value(self.b, self.b.ptrtoint(memory, ir.IntType(64)), "int64")
 
     def load_shared(self, address: Value, dtype: str, width: int = PACK) -> Value:
@@ -105,13 +109,19 @@ class Native(Formulas):
     def store_shared(self, address: Value, x: Value) -> None:
         self.store(address, x, SHARED)
 
-    def start_copy(self, target: Value, source: Value, nbytes: int) -> None:
+    def store_shared_if(self, condition: Value, address: Value, x: Value) -> None:
+        self.store_if(condition, address, x, SHARED)
+
+    def start_copy(self, condition: Value, target: Value, source: Value, nbytes: int) -> None:
         """4, 8 or 16 bytes into shared memory."""
         if not self._has_async_copies:
-            self.store_shared(target, self.load(source, "int32", nbytes // 4))
+            with self.b.if_then(condition.raw):
+                self.store_shared(target, self.load(source, "int32", nbytes // 4))
             return
-        text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [$0], [$1], {nbytes};"
-        self.assembly(text, [target.cast("int32"), source], ordered=True)
+        # With no branch around it, the assembler can spread copies among other instructions.
+        copy = f"cp.async.{'cg' if nbytes == CHUNK else 'ca'}.shared.global [$0], [$1], {nbytes};"
+        text = f"{{ .reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted {copy} }}"
+        self.assembly(text, [target.cast("int32"), source, condition.cast("int32")], ordered=True)
 
     def end_batch(self) -> None:
         if self._has_async_copies:
@@ -127,15 +137,26 @@ class Native(Formulas):
     def dp4a(self, weights: Value, codes: Value, total: Value) -> Value:
         return self.each_lane(self.instruction("dp4a.s32.u32"), weights, codes, total)
 
-    def mma(self, weights: Value, low: Value, high: Value, total: Value) -> Value:
-        """A warp's 16 channels by 8 pixels, over 32 bytes."""
-        inputs = [*self.lanes(weights), low, high, *self.lanes(total)]
-        sums = self.assembly(_MMA, inputs, *["int32"] * PACK, ordered=True)
-        return self.pack([low.like(self.b.extract_value(sums, i)) for i in range(PACK)])
+    def tf32(self, x: Value) -> Value:
+        """As much of a float32 as `mma` reads."""
+        return self.each_lane(lambda y: (y.view("int32") & TF32_MASK).view("float32"), x)
+
+    def mma(self, first: Value, low: Value, high: Value, total: Value) -> Value:
+        """A warp's 16 rows times 8 rows, over 8 words: weights times codes, or floats."""
+        words = [x.view("int32") for x in (*self.lanes(first), low, high)]
+        text = f"mma.sync.aligned.{_MMA[total.dtype]} {_MMA_OPERANDS};"
+        sums = self.assembly(text, words + self.lanes(total), *[total.dtype] * PACK, ordered=True)
+        return self.pack([total.like(self.b.extract_value(sums, i)) for i in range(PACK)])
 
 
 def record_type(code: Code) -> Any:
     return _numba_type(code.record(itertools.repeat(Formulas().constant(0, "int64"))))
+
+
+@functools.cache
+def _pack_type(width: int) -> Any:
+    """How a pack looks to Numba, which has no vectors."""
+    return collections.namedtuple("Pack", [f"lane{i}" for i in range(width)])
 
 
 def _numba_type(x: Any) -> Any:
@@ -143,6 +164,6 @@ def _numba_type(x: Any) -> Any:
         return types.none
     if isinstance(x, Value):
         number = getattr(types, x.dtype)
-        return types.NamedUniTuple(number, PACK, _Pack) if x.lanes else number
+        return types.NamedUniTuple(number, x.lanes, _pack_type(x.lanes)) if x.lanes else number
     record = type(x) if hasattr(x, "_fields") else None
     return types.BaseTuple.from_types(list(map(_numba_type, x)), record)

@@ -16,7 +16,6 @@ from relayq.kernels.common.kernel import Call, Launch
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
 from relayq.kernels.cuda.epilogue import load_columns, write
 from relayq.kernels.cuda.kernel import (
-    THREADS,
     WARP,
     Code,
     Items,
@@ -25,8 +24,7 @@ from relayq.kernels.cuda.kernel import (
     Place,
     Results,
     Values,
-    first_item,
-    item_stride,
+    own_item,
     width_for,
 )
 from relayq.ops import qnn
@@ -56,8 +54,7 @@ class RowCode(Code):
     op: Op
 
     def source(self, m: Machine) -> Callable[[Any], None]:
-        first_row = m.inline(lambda m: first_item(m) // WARP)
-        row_stride = m.inline(lambda m: item_stride(m) // WARP)
+        own_row = m.inline(lambda m: own_item(m) // WARP)
         locate = m.inline(
             lambda m, a, row: a.items.place_in_row(row, m.thread() % WARP * self.width)
         )
@@ -69,8 +66,8 @@ class RowCode(Code):
         stride = WARP * self.width
 
         def kernel(a: Any) -> None:
-            row = first_row()
-            while row < a.items.total:
+            row = own_row()
+            if row < a.items.total:
                 place, first, second = locate(a, row), start1(), start2()
                 for column in range(place.column, a.length, stride):
                     first = add1(a, place, column, first, first)
@@ -80,7 +77,6 @@ class RowCode(Code):
                 summary = summarize(a, place, first, gather2(second))
                 for column in range(place.column, a.length, stride):
                     rescale(a, place, column, summary)
-                row += row_stride()
 
         return kernel
 
@@ -183,4 +179,4 @@ class Normalize(Kernel):
                 record = self.code.Record(
                     items, length, call.constant(self._epsilon), source, results
                 )
-            yield self.code.launch(record, -(-items.total * WARP // THREADS))
+            yield self.code.launch(record, WARP)

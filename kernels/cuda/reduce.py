@@ -16,6 +16,7 @@ from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
 from relayq.kernels.common.windows import Slide, pixels_are_rows
 from relayq.kernels.cuda.epilogue import load_columns, write
 from relayq.kernels.cuda.kernel import (
+    PACK,
     FoldCode,
     Items,
     Kernel,
@@ -32,6 +33,7 @@ from relayq.ops.reductions import are_neighbours, highest, lowest
 from relayq.ops.windows import window_axes
 from relayq.runtime.views import View, merge_axes
 
+_BYTE_MASKS = (0xFF, 0xFF << 8, 0xFF << 16, -1 << 24)
 _EXTREMES = {
     ops.reduce_max: ("maximum", lowest),
     ops.max_pool: ("maximum", lowest),
@@ -126,7 +128,7 @@ class Sliding(NamedTuple):
     items: Items
     steps: Word  # the taps
     zero_point: Word
-    table: Pointer  # each pixel's divisor, or each tap's weights
+    table: Pointer  # each pixel's divisor, or the sums' starts and then each tap's weights
     windows: Windows
     results: Results
 
@@ -153,15 +155,25 @@ class DepthwiseCode(FoldCode):
     dtype: str
 
     def start(self, m: Machine, a: Sliding, place: Place) -> Values:
-        return m.constant(0, "int32" if self.dtype == "uint8" else self.dtype, self.width)
+        dtype = "int32" if self.dtype == "uint8" else self.dtype
+        return load_columns(m, a.table, place.column, dtype, self.width)
 
     def add(self, m: Machine, a: Sliding, place: Place, total: Values, step: Values) -> Values:
-        x = load_columns(m, a.tap(m, place, step), place.column, self.dtype, self.width)
-        column = step * a.items.packs.size * self.width + place.column
+        channels, pixel = a.items.packs.size * self.width, a.tap(m, place, step)
+        weights, column = a.table + channels * 4, step * channels + place.column
         if self.dtype == "float32":
-            return m.fma(x, load_columns(m, a.table, column, "float32", self.width), total)
-        weights = m.cast(load_columns(m, a.table, column, "int8", self.width), "int32")
-        return total + (m.cast(x, "int32") - m.cast(a.zero_point, "int32")) * weights
+            x = load_columns(m, pixel, place.column, "float32", self.width)
+            return m.fma(x, load_columns(m, weights, column, "float32", self.width), total)
+        sides = weights + column, pixel + place.column
+        if self.width < PACK:
+            weight, code = map(m.load, sides, ("int8", "uint8"))
+            return total + m.cast(weight, "int32") * m.cast(code, "int32")
+        # With the other three weights of its word masked, `dp4a` picks a channel for nothing.
+        words = zip(
+            *(m.lanes(m.load(at, "int32", self.width // PACK)) for at in sides), strict=True
+        )
+        pairs = ((weight & mask, codes) for weight, codes in words for mask in _BYTE_MASKS)
+        return m.pack([m.dp4a(*pair, x) for pair, x in zip(pairs, m.lanes(total), strict=True)])
 
     def close(self, m: Machine, a: Sliding, place: Place, total: Values) -> None:
         write(m, self, a.results, place, total)
@@ -189,7 +201,7 @@ class Pool(_SlidingKernel):
         return _has_kernel(anchor) and anchor.attrs["channels_last"]
 
     def prepare(self) -> None:
-        width = width_for(self.anchor.shape[-1])
+        width = width_for(self.anchor.shape[-1], dtype=self.anchor.dtype)
         self.code = PoolCode(self.epilogue, width, self.anchor.op, self.anchor.inputs[0].dtype)
 
     def launches(self, call: Call) -> Iterator[Launch]:
@@ -210,11 +222,14 @@ class Depthwise(_SlidingKernel):
 
     def prepare(self) -> None:
         weights: Array = self.anchor.inputs[1].value
-        self.code = DepthwiseCode(
-            self.epilogue, width_for(len(weights)), self.anchor.inputs[0].dtype
-        )
-        self._weights = self.constants.add(weights.reshape(len(weights), -1).T)
+        width = width_for(len(weights), dtype=self.epilogue.dtype)
+        self.code = DepthwiseCode(self.epilogue, width, self.anchor.inputs[0].dtype)
+        taps, starts = weights.reshape(len(weights), -1).T, np.zeros(len(weights), np.int32)
+        if zero_point := self.anchor.attrs.get("zero_point", 0):
+            starts -= zero_point * taps.sum(0, np.int32)
+        table = [x.ravel().view(np.uint8) for x in (starts, taps)]
+        self._table = self.constants.add(np.concatenate(table))
 
     def launches(self, call: Call) -> Iterator[Launch]:
         attrs = {**call.attrs, "window": self.anchor.inputs[1].shape[2:]}
-        yield self._launch(call, attrs, self._weights.address)
+        yield self._launch(call, attrs, self._table.address)

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.ir import Array
-from relayq.kernels.cuda.kernel import PACK, WARP
+from relayq.kernels.cuda.kernel import CHUNK, PACK, TF32_MASK, WARP
 from relayq.ops.elementwise import ArrayMath
 from relayq.runtime.program import round_up
 
 _UNWRITTEN = 0xFF
 _PAGE = 4096
+_PATIENCE_SECONDS = 600
 
 
 class Memory:
@@ -59,21 +60,27 @@ class _Product:
 
     def __init__(self) -> None:
         self.fragments: dict[int, tuple[Array, Array, Array]] = {}
+        self.is_complete = threading.Event()
 
     @functools.cached_property
     def sums(self) -> Array:
         lanes = [self.fragments[lane] for lane in range(WARP)]
-        # Lane 4g + t has words t and t + 4 of weight rows g and g + 8, and of pixel g.
-        weights, low, high = map(np.array, zip(*lanes, strict=True))
-        a = weights.reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).copy().view(np.int8).reshape(16, 32)
-        b = np.hstack([low.reshape(8, 4), high.reshape(8, 4)]).view(np.uint8)
-        # It gets pixels 2t and 2t + 1 of the same rows.
-        c = a.astype(np.int32) @ b.astype(np.int32).T
-        return c.reshape(2, 8, 4, 2).transpose(1, 2, 0, 3).reshape(WARP, PACK)
+        # Lane 4g + t has words t and t + 4 of the first matrix's rows g and g + 8, and of the
+        # second's row g.
+        first, low, high = map(np.array, zip(*lanes, strict=True))
+        a = first.reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8).copy()
+        b = np.hstack([low.reshape(8, 4), high.reshape(8, 4)])
+        if a.dtype.kind == "f":
+            c = _tf32(a) @ _tf32(b).T
+        else:
+            c = a.view(np.int8).astype(np.int32) @ b.view(np.uint8).astype(np.int32).T
+        # It gets columns 2t and 2t + 1 of the same rows.
+        sums: Array = c.reshape(2, 8, 4, 2).transpose(1, 2, 0, 3).reshape(WARP, PACK)
+        return sums
 
 
 class _Sums(NamedTuple):
-    """Added up when first read, after a barrier, so that lanes need not meet at every `mma`."""
+    """Added up when first read, so that lanes need not meet at every `mma`."""
 
     start: Array
     products: list[_Product]
@@ -88,12 +95,11 @@ class _Thread(threading.local):
 class Simulated(ArrayMath):
     """For one launch. Its methods mean what those of `Native` mean."""
 
-    def __init__(self, memory: Memory, blocks: int) -> None:
+    def __init__(self, memory: Memory, blocks: int, shared_bytes: int) -> None:
         self._memory = memory
-        self._blocks = blocks
         self._own = _Thread()
-        self._shared: dict[int, int] = {}
         self._shared_memory = Memory()
+        self._shared = [self._shared_memory.allocate(shared_bytes) for _ in range(blocks)]
         self._products: dict[tuple[int, ...], _Product] = {}
         self._offers: dict[tuple[int, ...], Array] = {}
 
@@ -107,12 +113,20 @@ class Simulated(ArrayMath):
     def constant(self, number: float, dtype: str, width: int = 1) -> Array:
         return np.full(width, number, dtype)
 
+    def constant_index(self, number: int) -> int:
+        return number
+
+    def index(self, x: Array) -> int:
+        return int(x.astype(np.int64)[0])
+
     def repeat(self, x: Array, width: int) -> Array:
         return x.repeat(width)
 
     def lanes(self, x: Array | _Sums) -> list[Array]:
         if isinstance(x, _Sums):
             lane = self.thread() % WARP
+            if not x.products[-1].is_complete.wait(_PATIENCE_SECONDS):
+                raise RuntimeError("only some lanes of a warp reached an mma")
             x = sum((product.sums[lane] for product in x.products), x.start)
         return list(x[:, None])
 
@@ -123,7 +137,7 @@ class Simulated(ArrayMath):
         return _at(self._memory, address, width * np.dtype(dtype).itemsize).view(dtype).copy()
 
     def load_index(self, address: int, dtype: str = "int64") -> int:
-        return int(self.load(address, dtype).astype(np.int64)[0])
+        return self.index(self.load(address, dtype))
 
     def store(self, address: int, x: Array) -> None:
         _at(self._memory, address, x.nbytes).view(x.dtype)[:] = x
@@ -158,11 +172,11 @@ class Simulated(ArrayMath):
     def block(self) -> int:
         return int(_current().blockIdx.x)
 
-    def blocks(self) -> int:
-        return self._blocks
-
     def synchronize(self) -> None:
         _current().syncthreads()
+
+    def await_inputs(self) -> None:
+        """One kernel runs at a time."""
 
     def exchange(self, x: Array, distance: int) -> Array:
         turn = self.block(), next(self._own.turns)
@@ -170,19 +184,24 @@ class Simulated(ArrayMath):
         self.synchronize()
         return self._offers.pop((*turn, self.thread() ^ distance))
 
-    def shared_memory(self, nbytes: int) -> int:
-        block = self.block()
-        if block not in self._shared:
-            self._shared.setdefault(block, self._shared_memory.allocate(nbytes))
-        return self._shared[block]
+    def shared_memory(self) -> int:
+        return self._shared[self.block()]
 
     def load_shared(self, address: int, dtype: str, width: int = PACK) -> Array:
-        return _at(self._shared_memory, address, 4 * width).view(dtype).copy()
+        return (
+            _at(self._shared_memory, address, width * np.dtype(dtype).itemsize).view(dtype).copy()
+        )
 
     def store_shared(self, address: int, x: Array) -> None:
         _at(self._shared_memory, address, x.nbytes).view(x.dtype)[:] = x
 
-    def start_copy(self, target: int, source: int, nbytes: int) -> None:
+    def store_shared_if(self, condition: bool, address: int, x: Array) -> None:
+        if condition:
+            self.store_shared(address, x)
+
+    def start_copy(self, condition: bool, target: int, source: int, nbytes: int) -> None:
+        if not condition:
+            return
         space = _at(self._shared_memory, target, nbytes)
         space[:] = _UNWRITTEN
         self._own.batches[-1].append((space, _at(self._memory, source, nbytes)))
@@ -198,19 +217,27 @@ class Simulated(ArrayMath):
     def dp4a(self, weights: Array, codes: Array, total: Array) -> Any:
         return total + weights.view(np.int8).reshape(-1, 4) @ codes.view(np.uint8).astype(np.int32)
 
-    def mma(self, weights: Array, low: Array, high: Array, total: Array | _Sums) -> _Sums:
+    def tf32(self, x: Array) -> Array:
+        return _tf32(x)
+
+    def mma(self, first: Array, low: Array, high: Array, total: Array | _Sums) -> _Sums:
         warp, lane = divmod(self.thread(), WARP)
         key = self.block(), warp, next(self._own.turns)
         product = self._products.setdefault(key, _Product())
-        product.fragments[lane] = weights, low, high
+        product.fragments[lane] = first, low, high
         if len(product.fragments) == WARP:
             self._products.pop(key, None)
+            product.is_complete.set()
         start, earlier = total if isinstance(total, _Sums) else (total, [])
         return _Sums(start, [*earlier, product])
 
 
+def _tf32(x: Array) -> Array:
+    return (x.view(np.int32) & TF32_MASK).view(np.float32)
+
+
 def _at(memory: Memory, address: int, nbytes: int) -> Array:
-    return memory.bytes_at(address, nbytes, alignment=nbytes)
+    return memory.bytes_at(address, nbytes, alignment=min(nbytes, CHUNK))
 
 
 def _current() -> Any:

@@ -19,12 +19,13 @@ def open_gpu(kind, tensor_cores):
     if not compiler.is_installed():
         pytest.skip("the cuda extra is not installed")
     if kind == "ptx":
-        return Driver(FakeDriver((8, 0) if tensor_cores else (7, 5)))
+        return Driver(FakeDriver((9, 0) if tensor_cores else (7, 5)))
     try:
         gpu = Driver(open_library())
     except relayq.Error as problem:
         pytest.skip(str(problem))
-    gpu.tensor_cores &= tensor_cores
+    if not tensor_cores:
+        gpu.architecture, gpu.card = compiler.TURING, gpu.card._replace(tensor_cores=False)
     return gpu
 
 

@@ -45,7 +45,7 @@ def test_prototypes_and_constants_are_those_of_the_header():
 def test_a_call_is_one_upload_one_graph_and_one_download(library):
     model = two_layers()
     model(X)
-    assert library.calls["cuLaunchKernel"] == 2
+    assert library.calls["cuLaunchKernelEx"] == 2
     library.calls.clear()
     np.testing.assert_array_equal(model(X + 1), 4 * X + 4)
     work = {name: n for name, n in library.calls.items() if not name.startswith(("cuCtx", "cuStr"))}
@@ -82,9 +82,9 @@ def test_running_out_of_memory_is_an_error_and_the_model_goes_on(library):
 def test_a_launch_that_fails_ends_the_recording(library, monkeypatch):
     model = two_layers()
     with monkeypatch.context() as patch:
-        patch.setattr(library, "cuLaunchKernel", lambda *_: 1)
+        patch.setattr(library, "cuLaunchKernelEx", lambda *_: 1)
         patch.setattr(library, "error", b"CUDA_ERROR_INVALID_VALUE")
-        with pytest.raises(relayq.Error, match="cuLaunchKernel failed with CUDA_ERROR_INVALID"):
+        with pytest.raises(relayq.Error, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID"):
             model(X)
     np.testing.assert_array_equal(model(X), 4 * X)
 

@@ -5,6 +5,8 @@ import pytest
 
 from relayq import ops
 from relayq.ir import const
+from relayq.kernels.cuda import layers
+from relayq.kernels.cuda.tiling import TILINGS
 from relayq.ops import qnn
 from support.cuda import check, layer_on
 from support.kernels import draw, rescaled, var
@@ -33,10 +35,20 @@ def test_a_tiled_convolution_with_ragged_edges(rng, dtype, engine):
 
 
 @on_every_engine
-def test_a_tiled_dense_layer_with_more_tiles_than_blocks(rng, dtype, engine):
+def test_a_tiled_dense_layer_with_many_tiles_of_columns(rng, dtype, engine):
     depth = 72 if dtype == "uint8" else 18
     [kernel] = check(layer_on(var("x", (3, depth), dtype), ops.dense, (131, depth), rng), rng)
     assert kernel.endswith(engine)
+
+
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+def test_every_tiling_gives_the_same_bytes(rng, tiling, monkeypatch):
+    """More steps than buffers, a ragged tile, and an operand that differs by row."""
+    monkeypatch.setattr(layers, "tilings_for", lambda *_: [tiling])
+    channels = -(-(tiling.buffers * tiling.step_bytes + 1) // (9 * 16)) * 16
+    x = var("x", (1, channels, 3, tiling.rows // 4 + 1), "uint8")
+    y = layer_on(x, ops.conv, (tiling.columns - 8, channels, 3, 3), rng, padding=((1, 1),) * 2)
+    check(rescaled(rng, y + var("residual", y.shape, y.dtype), (y.shape[1], 1, 1)), rng)
 
 
 def test_a_deep_product_reuses_its_buffers_and_does_not_saturate(rng):
@@ -49,10 +61,17 @@ def test_a_deep_product_reuses_its_buffers_and_does_not_saturate(rng):
     )
 
 
-def test_a_first_layer_with_three_channels(rng):
-    window = {"strides": (2, 2), "padding": ((3, 3), (3, 3))}
-    y = layer_on(var("x", (1, 3, 9, 11), "uint8"), ops.conv, (16, 3, 7, 7), rng, **window)
-    check(rescaled(rng, y, (16, 1, 1)), rng)
+@pytest.mark.parametrize(
+    ("image", "weights", "window"),
+    [
+        ((1, 3, 9, 11), (16, 3, 7, 7), {"strides": (2, 2), "padding": ((3, 3), (3, 3))}),
+        ((2, 1, 13), (5, 1, 4), {"dilation": (3,), "padding": ((0, 5),)}),
+    ],
+)
+def test_a_first_layer_with_few_channels(rng, image, weights, window):
+    y = layer_on(var("x", image, "uint8"), ops.conv, weights, rng, **window)
+    kernels = check(rescaled(rng, y, (weights[0], *[1] * (len(image) - 2))), rng)
+    assert kernels[0].startswith("stem int8")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +107,7 @@ def test_narrow_dense_layers(rng, rows, depth, columns):
 
 
 @on_codes_and_floats
-@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.parametrize("channels", [3, 4, 16])
 def test_depthwise_convolution(rng, dtype, channels):
     window = {"strides": (2, 1), "padding": ((1, 1), (0, 2)), "groups": channels}
     y = layer_on(var("x", (2, channels, 7, 5), dtype), ops.conv, (channels, 1, 3, 3), rng, **window)
@@ -131,3 +150,19 @@ def test_attention(rng, depth, features, mask):
         inputs.append(var("mask", mask))
     y = ops.transpose(ops.attention(*inputs, scale=0.3), axes=(0, 2, 1, 3))
     assert check(y, rng, feed) == ["attention float32"]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "features", "is_masked"),
+    [(19, 37, 16, 32, True), (3, 9, 32, 128, False), (2, 0, 16, 32, False)],
+)
+def test_attention_on_tensor_cores_is_as_exact_as_float32(
+    rng, queries, keys, depth, features, is_masked
+):
+    shapes = {"q": (2, queries, depth), "k": (2, keys, depth), "v": (2, keys, features)}
+    feed = {name: draw(rng, shape) for name, shape in shapes.items()}
+    if is_masked:
+        feed["mask"] = draw(rng, (queries, keys))
+        feed["mask"][::2, :33] = -np.inf  # more than a whole step
+    y = ops.attention(*(var(name, x.shape) for name, x in feed.items()), scale=0.3)
+    assert check(y, rng, feed, tolerance=5e-6) == ["attention float32"]

@@ -110,6 +110,12 @@ def test_row_operators(rng, op, length):
     check(op(var("x", (3, 3, length)) * 5 + 20, **attrs) * var("gain", (length,)), rng)
 
 
+def test_scales_for_each_row_of_a_product_need_no_interpreter(rng):
+    """The CPU makes these two into one kernel, which the GPU does not have."""
+    kernels = check(list(qnn.quantize_rows(var("x", (5, 12)) * var("gain", (12,)))), rng)
+    assert kernels[:2] == ["elementwise float32", "quantize_rows float32"]
+
+
 @pytest.mark.parametrize("length", [15, 136])
 def test_scales_for_each_row_are_exact(rng, length):
     x = draw(rng, (5, length))

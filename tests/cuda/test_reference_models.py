@@ -12,19 +12,20 @@ from relayq import ops
 from relayq.backend import cuda
 from relayq.backend.cuda import compiler
 from relayq.backend.cuda.simulator import Simulator
-from relayq.kernels.cuda.attention import MAX_DEPTH, AttentionCode
+from relayq.kernels.cuda.attention import MAX_DEPTH, AttentionCode, TensorAttentionCode
 from relayq.kernels.cuda.gemm import Engine, LayerCode
 from relayq.kernels.cuda.normalize import RowCode
-from relayq.kernels.cuda.tile import SHARED_BYTES, TileCode
+from relayq.kernels.cuda.tile import TileCode
 from support import sqnr_db, zoo_model
 from support.cuda import layer_on, program_of
+from support.cuda_driver import SHARED_LIMITS
 from support.kernels import module_of, var
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not compiler.is_installed(), reason="needs the cuda extra"),
 ]
-STATIC_SHARED_LIMIT = 48 * 1024
+CARDS = {compiler.TURING: "sm_75", compiler.AMPERE: "sm_80", compiler.HOPPER: "sm_90"}
 PRODUCTS = {Engine.MMA: "mma.sync.aligned.m16n8k32", Engine.DP4A: "dp4a", Engine.FMA: "fma.rn.f32"}
 
 
@@ -41,14 +42,13 @@ def check_kernel(code, architecture):
     from cuda.core import Linker, LinkerOptions, ObjectCode  # noqa: PLC0415 - from the extra
 
     image = compiler.cached_ptx(code, architecture)
-    for card in ("sm_80", "sm_90") if architecture == compiler.AMPERE else ("sm_75",):
-        options = LinkerOptions(arch=card, verbose=True, ptxas_options=["-v"], no_cache=True)
-        linker = Linker(ObjectCode.from_ptx(image), options=options)
-        linker.link("cubin")
-        report = linker.get_info_log()
-        assert set(re.findall(r"(\d+) bytes (?:spill|stack frame|lmem)", report)) == {"0"}, code
-        shared = int(re.search(r"(\d+) bytes smem", report)[1])
-        assert isinstance(code, TileCode) * SHARED_BYTES <= shared <= STATIC_SHARED_LIMIT
+    card = CARDS[architecture]
+    options = LinkerOptions(arch=card, verbose=True, ptxas_options=["-v"], no_cache=True)
+    linker = Linker(ObjectCode.from_ptx(image), options=options)
+    linker.link("cubin")
+    report = linker.get_info_log()
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack frame|lmem)", report)) == {"0"}, code
+    assert code.shared_bytes <= SHARED_LIMITS[architecture]
     ptx = image.decode()
     assert [word for word in expected_instructions(code, architecture) if word not in ptx] == []
 
@@ -58,16 +58,18 @@ def expected_instructions(code, architecture):
         yield PRODUCTS[code.engine]
     if isinstance(code, TileCode):
         yield "ld.shared.v4"
-        yield "cp.async.cg" if architecture == compiler.AMPERE else "ld.global.nc.v4"
+        yield "cp.async.cg" if architecture >= compiler.AMPERE else "ld.global.nc.v4"
+    if isinstance(code, TensorAttentionCode):
+        yield "mma.sync.aligned.m16n8k8"
     if isinstance(code, RowCode):
         yield "shfl.sync"
 
 
-@pytest.mark.parametrize("architecture", [compiler.AMPERE, compiler.TURING], ids=str)
+@pytest.mark.parametrize("architecture", compiler.ARCHITECTURES, ids=CARDS.get)
 @pytest.mark.parametrize("name", zoo.REFERENCE, scope="module")
 def test_a_model_is_wholly_kernels_that_assemble(name, architecture, monkeypatch):
     qmod, feeds = quantized(name)
-    gpu = Simulator(tensor_cores=architecture == compiler.AMPERE)  # it only collects the code
+    gpu = Simulator(tensor_cores=architecture >= compiler.AMPERE)  # it only collects the code
     monkeypatch.setattr(cuda, "find_gpu", lambda: gpu)
     steps = program_of(relayq.build(qmod, target="cuda"), workloads.batched(feeds, 32)).steps
     engine = "int8 mma" if gpu.tensor_cores else "int8 dp4a"
@@ -81,9 +83,10 @@ def test_the_float_kernels_that_need_most_registers_assemble(monkeypatch):
     gpu, rng = Simulator(), np.random.default_rng(0)
     monkeypatch.setattr(cuda, "find_gpu", lambda: gpu)
     conv = layer_on(var("x", (1, 3, 9, 9)), ops.conv, (64, 3, 3, 3), rng)
-    attention = ops.attention(*(var(name, (2, 9, MAX_DEPTH)) for name in "qkv"), scale=0.1)
-    relayq.build(module_of([ops.gelu(conv), attention]), target="cuda")
-    assert {TileCode, AttentionCode} <= set(map(type, gpu.codes.values()))
+    heads = ([var(f"{x}{n}", (2, 9, n)) for x in "qkv"] for n in (MAX_DEPTH, MAX_DEPTH - 4))
+    attentions = [ops.attention(*inputs, scale=0.1) for inputs in heads]
+    relayq.build(module_of([ops.gelu(conv), *attentions]), target="cuda")
+    assert {TileCode, AttentionCode, TensorAttentionCode} <= set(map(type, gpu.codes.values()))
     for code in gpu.codes.values():
         check_kernel(code, compiler.AMPERE)
 

@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import itertools
 import re
+import struct
 import threading
 import traceback
 
@@ -20,12 +21,17 @@ from support import ptx
 
 C_TYPES = {
     **dict.fromkeys(["int", "CUdevice", "CUresult", "CUstreamCaptureMode"], ctypes.c_int),
-    **dict.fromkeys(["CUdevice_attribute", "CUpointer_attribute"], ctypes.c_int),
+    **dict.fromkeys(
+        ["CUdevice_attribute", "CUpointer_attribute", "CUfunction_attribute"], ctypes.c_int
+    ),
     **dict.fromkeys(["CUdeviceptr", "unsigned long long", "size_t"], ctypes.c_uint64),
     "unsigned int": ctypes.c_uint,
 }
 WITHOUT_CONTEXT = ("cuInit", "cuGetError", "cuDevice", "cuCtxPush")
-WHILE_RECORDING = ("cuLaunchKernel", "cuStreamEndCapture", "cuGetErrorName")
+WHILE_RECORDING = ("cuLaunchKernelEx", "cuStreamEndCapture", "cuGetErrorName")
+PROCESSORS = 2
+# For a block, on the card of each architecture that has least.
+SHARED_LIMITS = {(7, 5): 64 << 10, (8, 0): 99 << 10, (9, 0): 99 << 10}
 CONTEXT, STREAM = 0x7F00_0000_0010, 0x7F00_0000_0020
 
 
@@ -57,7 +63,7 @@ def put(pointer, value, kind=ctypes.c_uint64):
 
 
 class FakeDriver:
-    def __init__(self, capability=(8, 0), devices=1):
+    def __init__(self, capability=(9, 0), devices=1):
         self.capability, self.devices = capability, devices
         self.memory, self.free_bytes, self.input_ordinal = Memory(), 1 << 30, 0
         self.calls, self.error = collections.Counter(), b""
@@ -110,7 +116,9 @@ class FakeDriver:
 
     def _cuDeviceGetAttribute(self, value, attribute, device):
         names = [f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR")]
-        put(value, self.capability[list(map(constant, names)).index(attribute)], ctypes.c_int)
+        names.append("CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT")
+        known = dict(zip(map(constant, names), (*self.capability, PROCESSORS), strict=True))
+        put(value, known[attribute], ctypes.c_int)
 
     def _cuDevicePrimaryCtxRetain(self, context, device):
         put(context, CONTEXT)
@@ -170,13 +178,25 @@ class FakeDriver:
         assert ctypes.string_at(name).decode() == self.objects[module].name
         self.create(function, self.objects[module])
 
-    def _cuLaunchKernel(self, function, *arguments):
-        blocks, y, z, threads, height, depth, shared_bytes, stream, parameters, extra = arguments
-        assert blocks > 0 and (y, z, height, depth, shared_bytes, extra) == (1, 1, 1, 1, 0, None)
+    def _cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute == constant("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        assert value <= SHARED_LIMITS[self.capability]
+        self.objects[function].max_shared_bytes = value
+
+    def _cuLaunchKernelEx(self, config, function, parameters, extra):
+        fields = struct.unpack_from("7IPPI", ctypes.string_at(config, 56))
+        blocks, y, z, threads, height, depth, shared_bytes, stream, attributes, count = fields
+        assert blocks > 0 and (y, z, height, depth, extra) == (1, 1, 1, 1, None)
         kernel = self.objects[function]
+        assert count == kernel.awaits_inputs
+        if count:
+            early = constant("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION")
+            assert struct.unpack("i4xi", ctypes.string_at(attributes, 12)) == (early, 1)
         pointers = (ctypes.c_void_p * len(kernel.parameters)).from_address(parameters)
         words = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
-        self.enqueue(stream, lambda: kernel.launch(self.memory, blocks, threads, words))
+        self.enqueue(
+            stream, lambda: kernel.launch(self.memory, blocks, threads, shared_bytes, words)
+        )
 
     def _cuStreamBeginCapture(self, stream, mode):
         assert (stream, mode) == (STREAM, constant("CU_STREAM_CAPTURE_MODE_THREAD_LOCAL"))

@@ -15,10 +15,15 @@ from support.ptx_arithmetic import TYPES, compute
 
 Instruction = namedtuple("Instruction", "guard name flags operands")
 
-# CUTLASS's MMA_Traits<SM80_16x8x32_S32S8S8S32_TN>: the shapes and strides that take a
-# (thread, value) to its place in a column-major matrix.
-A_LAYOUT = ((4, 8), (64, 1)), ((4, 2, 2), (16, 8, 256))
-B_LAYOUT = ((4, 8), (32, 1)), ((4, 2), (8, 128))
+# CUTLASS's MMA_Traits of SM80_16x8x32_S32S8S8S32_TN and SM80_16x8x8_F32TF32TF32F32_TN: the shapes
+# and strides that take a (thread, value) to its place in a column-major matrix.
+A_AND_B_LAYOUTS = {
+    "m16n8k32": [
+        (((4, 8), (64, 1)), ((4, 2, 2), (16, 8, 256))),
+        (((4, 8), (32, 1)), ((4, 2), (8, 128))),
+    ],
+    "m16n8k8": [(((4, 8), (16, 1)), ((2, 2), (8, 64))), (((4, 8), (8, 1)), ((2,), (32,)))],
+}
 C_LAYOUT = ((4, 8), (32, 1)), ((2, 2), (16, 8))
 
 
@@ -39,7 +44,9 @@ class Kernel:
         self.parameters = re.findall(r"\.param \.u64 (\w+)", parameters)
         assert len(self.parameters) == parameters.count(".param")
         self.max_threads = int(re.search(r"\.maxntid (\d+)", text)[1])
-        self.shared = dict(re.findall(r"\.shared .*? (\w+)\[(\d+)\]", text))
+        self.shared = re.findall(r"\.extern \.shared .*? (\w+)\[\]", text)
+        self.max_shared_bytes = 48 << 10
+        self.awaits_inputs = "griddepcontrol.wait" in text
         self.labels, self.code = {}, []
         for statement in body.replace(":\n", ":;").split(";"):
             statement = statement.strip().lstrip("{} \t\n")
@@ -51,25 +58,25 @@ class Kernel:
                 operands = re.findall(r"\{.*?\}|[^,\s]+", rest)
                 self.code.append(Instruction(guard, name, flags, operands))
 
-    def launch(self, memory, blocks, threads, words):
+    def launch(self, memory, blocks, threads, shared_bytes, words):
         assert threads <= self.max_threads
+        assert shared_bytes <= self.max_shared_bytes
+        given = dict(zip(self.parameters, words, strict=True))
         with np.errstate(all="ignore"):
             for block in range(blocks):
-                given = dict(zip(self.parameters, words, strict=True))
-                _Block(
-                    self, memory, threads, {"%ctaid.x": block, "%nctaid.x": blocks, **given}
-                ).run()
+                _Block(self, memory, threads, shared_bytes, given | {"%ctaid.x": block}).run()
 
 
 class _Block:
-    def __init__(self, kernel, memory, threads, known):
+    def __init__(self, kernel, memory, threads, shared_bytes, known):
         self.kernel = kernel
         self.spaces = {"global": memory, "shared": Memory(first=1024)}
-        known |= {name: self.spaces["shared"].allocate(int(n)) for name, n in kernel.shared.items()}
+        known |= {name: self.spaces["shared"].allocate(shared_bytes) for name in kernel.shared}
         self.registers = {name: np.full(threads, x % 2**64, np.uint64) for name, x in known.items()}
         self.registers["%tid.x"] = np.arange(threads, dtype=np.uint64)
         self.unset = np.full(threads, 0xDEADBEEFDEADBEEF, np.uint64)
         self.batches = [[]]
+        self.may_store = not kernel.awaits_inputs
 
     def run(self):
         """The threads that are furthest behind go first, so that they meet again after branches."""
@@ -134,7 +141,12 @@ class _Block:
         for register, column in zip(names, values.T, strict=True):
             self.write(register, column)
 
+    def do_griddepcontrol(self, name, flags):
+        assert self.active.all()
+        self.may_store |= flags == ["wait"]
+
     def do_st(self, name, flags, address, source):
+        assert self.may_store or flags[0] == "shared", "the kernel before may still be running"
         values = np.stack([self.read(x, flags[-1]) for x in _names(source)], 1)[self.active]
         for space, row in zip(
             self.bytes_at(flags[0], address, values[0].nbytes), values, strict=True
@@ -143,7 +155,7 @@ class _Block:
 
     def do_cp(self, name, flags, *operands):
         """A copy lands as late as it may."""
-        assert self.active.all()
+        assert self.active.all() or "shared" in flags
         if "commit_group" in flags:
             self.batches.append([])
         elif "wait_group" in flags:
@@ -164,17 +176,20 @@ class _Block:
         self.write(target, self.read(source, "b32")[np.arange(len(self.active)) ^ int(distance)])
 
     def do_mma(self, name, flags, target, *sources):
-        assert flags[2:5] == ["m16n8k32", "row", "col"]
+        assert flags[3:5] == ["row", "col"]
         self.require_whole_warps()
 
         def matrices(operand, kind, layout, rows):
             words = np.stack([self.read(x, "b32") for x in _names(operand)], 1)
+            if kind == "tf32":  # it has 10 of float32's 23 bits after the point
+                words, kind = words >> 13 << 13, "f32"
             values = words.view(TYPES[kind]).reshape(len(words) // 32, -1)
-            flat = np.zeros(values.shape, np.int32)
+            flat = np.zeros(values.shape, TYPES[flags[-1]])
             flat[:, places(layout).ravel()] = values
             return flat.reshape(len(flat), -1, rows)  # transposed, as it is column-major
 
-        a, b, c = map(matrices, sources, flags[-3:], (A_LAYOUT, B_LAYOUT, C_LAYOUT), (16, 8, 16))
+        layouts = (*A_AND_B_LAYOUTS[flags[2]], C_LAYOUT)
+        a, b, c = map(matrices, sources, flags[-3:], layouts, (16, 8, 16))
         sums = (b.swapaxes(1, 2) @ a + c).reshape(len(c), -1)[:, places(C_LAYOUT)]
         for register, column in zip(_names(target), sums.reshape(-1, 4).T, strict=True):
             self.write(register, column)

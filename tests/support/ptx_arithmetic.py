@@ -64,6 +64,10 @@ def _fma(flags, kind, read):
 
 
 def _convert(flags, kind, read):
+    if flags[0] == "pack":
+        assert flags == ["pack", "sat", "u8", "s32", "b32"]
+        high, low = (np.clip(read(i, "s32"), 0, 255).astype(np.uint32) for i in (0, 1))
+        return read(2, "b32") << 16 | high << 8 | low
     x, target = read(0, kind), np.dtype(TYPES[flags[-2]])
     if flags[0] in ROUNDINGS:
         x = ROUNDINGS[flags[0]](x)

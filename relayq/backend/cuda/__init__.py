@@ -37,7 +37,7 @@ class Cuda:
 
     def kernel_for(self, node: Node) -> Callable[..., Kernel] | None:
         kind = kernel_for(node)
-        return functools.partial(kind, tensor_cores=self._gpu.tensor_cores) if kind else None
+        return functools.partial(kind, card=self._gpu.card) if kind else None
 
     def has_formula(self, node: Node) -> bool:
         return has_formula(node)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from relayq.backend import cache
 from relayq.kernels import cuda
-from relayq.kernels.cuda.kernel import THREADS, Code
+from relayq.kernels.cuda.kernel import Code
 
 Architecture = tuple[int, int]
 # PTX for one of these also runs on every later card.
-TURING, AMPERE = (7, 5), (8, 0)
+TURING, AMPERE, HOPPER = ARCHITECTURES = (7, 5), (8, 0), (9, 0)
 
 
 def is_installed() -> bool:
@@ -35,8 +35,9 @@ def _compile(code: Code, architecture: Architecture) -> str:
 
     from relayq.kernels.cuda.native import Native, record_type  # noqa: PLC0415
 
-    kernel = code.source(Native(has_async_copies=architecture >= AMPERE))
-    ptx: str = compile_ptx(kernel, (record_type(code),), cc=architecture, launch_bounds=THREADS)[0]
+    m = Native(has_async_copies=architecture >= AMPERE, starts_early=architecture >= HOPPER)
+    signature, bounds = (record_type(code),), (code.threads, code.resident)
+    ptx: str = compile_ptx(code.source(m), signature, cc=architecture, launch_bounds=bounds)[0]
     # Numba's name spells out the record's type; a short one reads better in a profiler.
     (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
     return ptx.replace(entry, symbol_of(code, architecture))

@@ -16,7 +16,7 @@ from relayq.backend.cuda import compiler
 from relayq.backend.cuda.gpu import Command, Gpu, Resource
 from relayq.errors import Error
 from relayq.ir import Array
-from relayq.kernels.cuda.kernel import THREADS, Code
+from relayq.kernels.cuda.kernel import Card, Code
 
 _Handle, _NewHandle, _Address = c_void_p, POINTER(c_void_p), c_uint64
 # Under the names that cuda.h maps them to. Each returns 0, or the number of an error.
@@ -38,7 +38,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuPointerGetAttribute": (c_void_p, c_int, _Address),
     "cuModuleLoadData": (_NewHandle, c_char_p),
     "cuModuleGetFunction": (_NewHandle, _Handle, c_char_p),
-    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuFuncSetAttribute": (_Handle, c_int, c_int),
+    "cuLaunchKernelEx": (c_void_p, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
     "cuStreamCreate": (_NewHandle, c_uint),
     "cuStreamSynchronize": (_Handle,),
     "cuStreamBeginCapture_v2": (_Handle, c_int),
@@ -50,6 +51,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
 }
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
+CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1
 CU_STREAM_NON_BLOCKING = 1
@@ -65,6 +69,28 @@ _ADVICE = {
 }
 
 
+class LaunchAttribute(ctypes.Structure):
+    """`CUlaunchAttribute`, whose value is a union of 64 bytes."""
+
+    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
+
+
+class LaunchConfig(ctypes.Structure):
+    """`CUlaunchConfig`."""
+
+    _fields_ = (
+        ("blocks", c_uint * 3),
+        ("threads", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", _Handle),
+        ("attributes", POINTER(LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+_START_EARLY = LaunchAttribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+
+
 def open_library() -> Any:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -76,7 +102,7 @@ class Driver(Gpu):
     def __init__(self, library: Any) -> None:
         super().__init__()
         self._library = library
-        self._kernels: dict[str, int] = {}
+        self._kernels: dict[str, tuple[int, Code]] = {}
         try:
             for name, parameters in PROTOTYPES.items():
                 getattr(library, name).argtypes = parameters
@@ -92,7 +118,9 @@ class Driver(Gpu):
         text = ctypes.create_string_buffer(256)
         self._call("cuDeviceGetName", text, len(text), device)
         self.name = text.value.decode()
-        self.tensor_cores = (major, minor) >= compiler.AMPERE
+        self.architecture = max(a for a in compiler.ARCHITECTURES if a <= (major, minor))
+        count = self._get("cuDeviceGetAttribute", CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)
+        self.card = Card(tensor_cores=self.architecture >= compiler.AMPERE, processors=count)
         self._context = self._get("cuDevicePrimaryCtxRetain", device)
         with self.session():
             self._stream = self._get("cuStreamCreate", CU_STREAM_NON_BLOCKING)
@@ -120,13 +148,15 @@ class Driver(Gpu):
 
     def load(self, code: Code) -> str:
         """The driver assembles the PTX for its own card, and caches the result."""
-        architecture = compiler.AMPERE if self.tensor_cores else compiler.TURING
-        symbol = compiler.symbol_of(code, architecture)
+        symbol = compiler.symbol_of(code, self.architecture)
         if symbol not in self._kernels:
-            ptx = compiler.cached_ptx(code, architecture)
+            ptx = compiler.cached_ptx(code, self.architecture)
             with self.session():
                 module = self._get("cuModuleLoadData", ptx)
-                self._kernels[symbol] = self._get("cuModuleGetFunction", module, symbol.encode())
+                kernel = self._get("cuModuleGetFunction", module, symbol.encode())
+                limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                self._call("cuFuncSetAttribute", kernel, limit, code.shared_bytes)
+                self._kernels[symbol] = kernel, code
         return symbol
 
     def allocate(self, nbytes: int) -> Resource:
@@ -167,9 +197,11 @@ class Driver(Gpu):
         count = len(command.words)
         words = (ctypes.c_int64 * count)(*command.words)
         parameters = (c_void_p * count)(*(ctypes.addressof(words) + 8 * i for i in range(count)))
-        sizes = (command.blocks, 1, 1, THREADS, 1, 1)
-        kernel = self._kernels[command.symbol]
-        self._call("cuLaunchKernel", kernel, *sizes, 0, self._stream, parameters, None)
+        kernel, code = self._kernels[command.symbol]
+        sizes = (command.blocks, 1, 1), (code.threads, 1, 1), code.shared_bytes
+        attributes = ctypes.pointer(_START_EARLY), self.architecture >= compiler.HOPPER
+        config = LaunchConfig(*sizes, self._stream, *attributes)
+        self._call("cuLaunchKernelEx", ctypes.byref(config), kernel, parameters, None)
 
     def record(self, commands: Sequence[Command]) -> Resource:
         graph = c_void_p()

@@ -13,14 +13,13 @@ import numpy as np
 from relayq.backend.cuda.gpu import Command, Constant, Gpu, Resource
 from relayq.errors import Error
 from relayq.ir import Array, fixed
+from relayq.kernels.cuda.kernel import CHUNK
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.executor import StepTime
 from relayq.runtime.program import ALIGNMENT, Address, Argument, Program, Storage, round_up
 
 # A graph holds its inputs' addresses. CuPy and PyTorch hand out the same few again and again.
 MAX_GRAPHS = 16
-# The widest access of a kernel is four 64-bit values.
-INPUT_ALIGNMENT = 32
 # The arena starts with the number of the step that failed, or 0.
 STATUS_BYTES = ALIGNMENT
 
@@ -88,7 +87,7 @@ class Linked:
             self._gpu.upload(slot, array)
         elif array.nbytes:
             self._gpu.await_input(array.address)
-            if array.address % INPUT_ALIGNMENT == 0:
+            if array.address % CHUNK == 0:
                 return array.address
             self._gpu.copy(slot, array.address, array.nbytes)
         return slot

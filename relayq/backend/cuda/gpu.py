@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from relayq.errors import Error
 from relayq.ir import Array
-from relayq.kernels.cuda.kernel import Code
+from relayq.kernels.cuda.kernel import Card, Code
 
 
 class Command(NamedTuple):
@@ -34,7 +34,7 @@ class Resource:
 class Gpu(abc.ABC):
     """All models share it and its one stream. Every method but `load` needs a `session`."""
 
-    tensor_cores: bool
+    card: Card
 
     def __init__(self) -> None:
         self._in_use = threading.Lock()

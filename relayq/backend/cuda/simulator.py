@@ -9,17 +9,17 @@ import numpy as np
 
 from relayq.backend.cuda.gpu import Command, Gpu, Resource
 from relayq.ir import Array
-from relayq.kernels.cuda.kernel import THREADS, Code
+from relayq.kernels.cuda.kernel import Card, Code
 from relayq.kernels.cuda.simulated import Memory, Simulated
 
-# Each block costs 128 Python threads, and kernels loop over whatever work is left.
-MAX_BLOCKS = 2
+# So few that a small layer takes every tiling.
+PROCESSORS = 2
 
 
 class Simulator(Gpu):
     def __init__(self, tensor_cores: bool = True) -> None:
         super().__init__()
-        self.tensor_cores = tensor_cores
+        self.card = Card(tensor_cores, PROCESSORS)
         self.memory = Memory()
         self.codes: dict[str, Code] = {}
         self._graphs: dict[int, Sequence[Command]] = {}
@@ -45,9 +45,9 @@ class Simulator(Gpu):
     def launch(self, command: Command) -> None:
         from numba.cuda import simulator  # noqa: PLC0415 - Numba is slow to import
 
-        code, blocks = self.codes[command.symbol], min(command.blocks, MAX_BLOCKS)
-        kernel = simulator.jit(code.source(Simulated(self.memory, blocks)))
-        kernel[blocks, THREADS](code.record(iter(command.words)))
+        code, blocks = self.codes[command.symbol], command.blocks
+        kernel = simulator.jit(code.source(Simulated(self.memory, blocks, code.shared_bytes)))
+        kernel[blocks, code.threads](code.record(iter(command.words)))
 
     def record(self, commands: Sequence[Command]) -> Resource:
         graph = Resource(self, next(self._handles), self._graphs.__delitem__)
