@@ -1,12 +1,24 @@
 """Turn the inputs that hold weights into constants."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from relayq.errors import Error
-from relayq.ir import Function, IRModule, Node, const, dims, require_module, substitute
+from relayq.ir import (
+    CONST,
+    Array,
+    Function,
+    IRModule,
+    Node,
+    const,
+    dims,
+    map_functions,
+    require_module,
+    substitute,
+    transform,
+)
 from relayq.runtime.feeds import as_array
 
 
@@ -26,7 +38,9 @@ class BindParams:
         main = mod.main
         inputs = {param.label: param for param in main.params}
         constants = {
-            param: _constant(param, self.params[name])
+            param: self._constant(param, _checked(param, self.params[name])).replace(
+                name=param.name
+            )
             for name, param in inputs.items()
             if name in self.params
         }
@@ -35,8 +49,46 @@ class BindParams:
         free = [param for param in main.params if param not in constants]
         return mod.with_main(Function(free, substitute(main.outputs, constants), main.output_names))
 
+    def _constant(self, param: Node, array: Array) -> Node:
+        return const(array, param.dtype)
 
-def _constant(param: Node, value: Any) -> Node:
+
+class BorrowParams(BindParams):
+    """Bind without copying, for work that is over before the caller can change an array.
+
+    A module that outlives that work must pass through `detached`.
+    """
+
+    def __init__(self, params: Mapping[str, Any] | None) -> None:
+        super().__init__(params)
+        self._borrowed: dict[int, Array] = {}
+
+    def _constant(self, param: Node, array: Array) -> Node:
+        if not (array.dtype == param.dtype and array.flags.c_contiguous and array.flags.aligned):
+            return const(array, param.dtype)
+        view = array.view()
+        view.flags.writeable = False
+        self._borrowed[id(_owner(view))] = _owner(view)
+        return CONST(value=view)
+
+    def detached(self, mod: IRModule) -> IRModule:
+        """With a copy of whatever is still borrowed."""
+
+        def visit(old: Node, inputs: Sequence[Node]) -> Node:
+            if old.is_const and id(_owner(old.value)) in self._borrowed:
+                return old.replace(attrs=const(old.value).attrs)
+            return map_functions(old.with_inputs(inputs), lambda body: transform(body, visit))
+
+        return mod.with_main(transform(mod.main, visit))
+
+
+def _owner(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _checked(param: Node, value: Any) -> Array:
     array = as_array(value)
     fits = array.ndim == param.rank and all(map(dims.may_equal, array.shape, param.shape))
     if not fits or not np.can_cast(array.dtype, param.dtype, "same_kind"):
@@ -44,4 +96,4 @@ def _constant(param: Node, value: Any) -> Node:
             f"params[{param.name!r}] is {array.dtype} of shape {array.shape}, "
             f"but the model takes {param.type}"
         )
-    return const(array, param.dtype).replace(name=param.name)
+    return array

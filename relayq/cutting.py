@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ import numpy as np
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import (
-    Array,
     Dim,
     Function,
     IRModule,
@@ -24,13 +23,15 @@ from relayq.ir import (
     require_module,
     substitute,
     symbol,
+    transform,
     variable,
     verify,
     walk,
 )
 from relayq.passes.lowering.rescales import total_fits_int32
-from relayq.passes.quantization.attributes import BORDER, GAINS, INNER_SUMS, RESCALED
+from relayq.passes.quantization.attributes import BORDER, INNER_SUMS, RESCALED
 from relayq.passes.quantization.meanings import Meaning, module_meanings
+from relayq.passes.quantization.source_units import SourceUnits
 
 _SUGGESTIONS = 3
 
@@ -46,8 +47,7 @@ def cut(
     """
     mod = require_module(mod)
     entries, exits = _names(inputs, "inputs"), _names(outputs, "outputs")
-    main, known = _with_sums_exposed(mod, {*entries, *exits})
-    main, known = _with_rescaled_exposed(main, known, mod.attrs.get(GAINS, ()))
+    main, known = _with_exposed(mod, {*entries, *exits})
     starts = {_find(main, name): name for name in entries}
     ends = {name: _find(main, name, is_exit=True) for name in exits}
     ends = ends or dict(zip(main.output_names, main.outputs, strict=True))
@@ -81,41 +81,35 @@ def _names(names: str | Iterable[str] | None, what: str) -> list[str]:
     return list(dict.fromkeys(listed))
 
 
-def _with_sums_exposed(mod: IRModule, names: set[str]) -> tuple[Function, dict[Node, Meaning]]:
-    """Split each requantize that holds one of the tensors into its sum and its rounding."""
+def _with_exposed(mod: IRModule, names: set[str]) -> tuple[Function, dict[Node, Meaning]]:
+    """The graph with a node for each of the names that lives only inside another, and meanings.
+
+    A requantize is split into its sum and its rounding. The codes of an equalized tensor stand
+    for the source tensor, with a scale by channel.
+    """
     main, known = mod.main, module_meanings(mod)
     holders = {holder: name for name, holder in mod.attrs.get(INNER_SUMS, ()) if name in names}
-    new: dict[Node, Node] = {}
-    for node in main.nodes:
-        new[node] = node.with_inputs([new[x] for x in node.inputs])
-        if node.op is ops.qnn.requantize and node.name in holders and total_fits_int32(node):
-            total, shift = _total(new[node]).replace(name=holders[node.name]), node.inputs[-1]
-            unit = const(int(node.attrs["method"] == "multiply"))
-            attrs = {**node.attrs, "zero_points": (0,)}
-            new[node] = node.replace(inputs=(total, unit, shift), attrs=attrs)
-            known[total] = Meaning(np.asarray(node.attrs["out_scale"] / np.exp2(shift.value)), 0)
-        if node in known:
-            known[new[node]] = known[node]
-    return main.with_outputs([new[x] for x in main.outputs]), known
+    absent, gains = names - {node.name for node in main.nodes}, SourceUnits(mod).tensor_gains
+    rescaled = {name + RESCALED: name for name in absent & gains.keys()}
+    if not (holders or rescaled):
+        return main, known
 
+    def visit(old: Node, inputs: Sequence[Node]) -> Node:
+        node, meaning = old.with_inputs(inputs), known.get(old)
+        if old.op is ops.qnn.requantize and old.name in holders and total_fits_int32(old):
+            total, shift = _total(node).replace(name=holders[old.name]), old.inputs[-1]
+            unit = const(int(old.attrs["method"] == "multiply"))
+            attrs = {**old.attrs, "zero_points": (0,)}
+            node = old.replace(inputs=(total, unit, shift), attrs=attrs)
+            known[total] = Meaning(np.asarray(old.attrs["out_scale"] / np.exp2(shift.value)), 0)
+        if old.name in rescaled and meaning and meaning.scale is not None:
+            node = node.replace(name=rescaled[old.name])
+            meaning = meaning._replace(scale=meaning.scale / gains[node.label])
+        if meaning:
+            known[node] = meaning
+        return node
 
-def _with_rescaled_exposed(
-    main: Function, known: dict[Node, Meaning], gains: Iterable[tuple[str, Any, Array]]
-) -> tuple[Function, dict[Node, Meaning]]:
-    """The codes of an equalized tensor stand for the source tensor, with a scale by channel."""
-    present = {node.name for node in main.nodes}
-    lost = {name + RESCALED: gain for name, _, gain in gains if name not in present}
-    new: dict[Node, Node] = {}
-    meanings: dict[Node, Meaning] = {}
-    for node in main.nodes:
-        new[node] = node.with_inputs([new[x] for x in node.inputs])
-        if node in known:
-            scale, zero_point = known[node]
-            if node.name in lost and scale is not None:
-                new[node] = new[node].replace(name=node.label.removesuffix(RESCALED))
-                scale = scale / lost[node.label]
-            meanings[new[node]] = Meaning(scale, zero_point)
-    return main.with_outputs([new[x] for x in main.outputs]), meanings
+    return transform(main, visit), known
 
 
 def _total(requantize: Node) -> Node:

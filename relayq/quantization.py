@@ -12,7 +12,7 @@ from relayq.errors import Error
 from relayq.ir import Function, IRModule, require_module
 from relayq.model import build
 from relayq.passes.base import Pass, Sequential
-from relayq.passes.bind import BindParams
+from relayq.passes.bind import BindParams, BorrowParams
 from relayq.passes.quantization.annotation.annotate import Annotate as BareAnnotate
 from relayq.passes.quantization.annotation.annotate import require_float
 from relayq.passes.quantization.calibration.budget import (
@@ -28,7 +28,7 @@ from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.methods import standalone
 from relayq.passes.quantization.profiling.distribute import observe_on
 from relayq.passes.quantization.profiling.naming import name_tensors
-from relayq.passes.quantization.profiling.observe import observe, rebatched, tensors_to_profile
+from relayq.passes.quantization.profiling.observe import observe, tensors_to_profile
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.passes.quantization.realization.realize import Realize as Realize
@@ -103,12 +103,13 @@ def quantize(
             raise Error("a budget needs the float model, but this one was imported quantized")
         result = BindParams(params)(mod)
     else:
-        mod = simplified(mod, params)
+        weights = _borrowing(params)
+        mod = _simplified(mod, weights)
         if config.has_budget:
-            result = _within_budget(mod, calibrate, realize, config)
+            result = _within_budget(mod, annotate, calibrate, realize, config)
         else:
             result = Sequential([annotate, calibrate])(mod)
-        result = result if config.do_simulation else realize(result)
+        result = weights.detached(result if config.do_simulation else realize(result))
     if config.partition_conversions == "disabled" or config.do_simulation:
         return result
     return partition_conversions(result, config.partition_conversions == "fully_integral")
@@ -132,42 +133,40 @@ def profile(
     return observe_on(executor, function, dataset, on_one_core)
 
 
-def _within_budget(mod: IRModule, calibrate: Calibrate, realize: Pass, config: QConfig) -> IRModule:
-    """The calibrated module. Every trial of the search uses one profile of the data."""
-    function, gathered = mod.main, calibrate.profile
-    if gathered is not None:
-        gathered.require_of(function)
-        gathered = rebatched(gathered, function, _compile)
-    elif calibrate.dataset is not None:
-        gathered = observe(function, tensors_to_profile(function), calibrate.dataset, _compile)
-    if gathered is None or not gathered.samples:
+def _within_budget(
+    mod: IRModule, annotate: Pass, calibrate: Calibrate, realize: Pass, config: QConfig
+) -> IRModule:
+    """The calibrated module. Every trial of the search starts from one calibration."""
+    if calibrate.dataset is None and not (calibrate.profile and calibrate.profile.samples):
         raise Error("a budget needs data: pass a dataset, or a profile that has its samples")
-    samples = list(gathered.samples.values())
-
-    def with_floats(names: tuple[str, ...]) -> IRModule:
-        options = {**vars(calibrate.config), "skip": (*config.skip, *names)}
-        passes: list[Pass] = [Annotate(**options), Calibrate(profile=gathered, **options)]
-        return Sequential(passes)(mod)
-
-    budget: Budget
-    if config.min_sqnr_db is not None:
-        budget = SqnrBudget(config.min_sqnr_db, samples, realize, _compile)
-    else:
-        metric, max_drop = config.metric, config.max_drop
-        assert metric is not None and max_drop is not None
+    metric, max_drop = config.metric, config.max_drop
+    budget: Budget | None = None
+    if metric is not None and max_drop is not None:  # first, so that a faulty metric fails soon
         budget = MetricBudget(lambda module: metric(build(module)), max_drop, mod, realize)
-    return meet_budget(budget, with_floats, samples, _compile)
+    calibrator = calibrate.calibrator(annotate(mod), any_floats=True)
+    if budget is None:
+        assert config.min_sqnr_db is not None
+        budget = SqnrBudget(config.min_sqnr_db, calibrator.samples, realize, _compile)
+    return meet_budget(budget, calibrator, _compile)
 
 
 def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
-    """The float module that quantization starts from."""
+    """The float module that quantization starts from. It shares memory with `params`."""
+    return _simplified(mod, _borrowing(params))
+
+
+def _borrowing(params: Mapping[str, Any] | None) -> BorrowParams:
     if params is not None and not isinstance(params, Mapping):
         raise Error(
             f"params must map names to arrays, but is a {type(params).__name__}; "
             "if that is the calibration data, pass it as dataset=..."
         )
+    return BorrowParams(params)
+
+
+def _simplified(mod: IRModule, bind: Pass) -> IRModule:
     # Layers are named before simplification, so that their names do not depend on it.
-    passes: list[Pass] = [require_float, BindParams(params), name_layers, Simplify(), name_tensors]
+    passes: list[Pass] = [require_float, bind, name_layers, Simplify(), name_tensors]
     return Sequential(passes)(mod)
 
 

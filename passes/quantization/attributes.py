@@ -4,10 +4,9 @@
 REASONS = "float_layers"
 SIZES = "calibrated_sizes"
 NO_WEIGHTS = "It multiplies two tensors that are both computed at run time."
-# What smoothing and equalization multiplied by, by channel: (tensor, layers that read it, gain).
-# The rescaled form of a tensor has its name and `RESCALED`.
+# Each `source_units.Gain`. The rescaled form of a tensor has its name and `RESCALED`.
 GAINS, RESCALED = "input_gains", "~rescaled"
-# (layer, weight scale, input scale) in the source model's units, where an exported file has others.
+# Not in modules, but in exported files and in some saved ones: see `with_source_scales`.
 SOURCE_SCALES = "source_scales"
 # Pairs of names: a tensor that exists only as the sum inside a requantize, and that requantize.
 INNER_SUMS = "inner_sums"

@@ -11,15 +11,28 @@ from relayq.ir import Array, Function, Node, const, dims, map_functions, transfo
 from relayq.ops import qnn
 from relayq.ops.simulation import MARKERS, chosen_rounding, simulated_quantize
 from relayq.passes.quantization.layers import bodies, nested_nodes
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import Grid, round_weights
+from relayq.passes.simplification.matching import constant
 
 
 class Weights(NamedTuple):
     """Float weights, and how they are to be rounded."""
 
-    values: Array
+    stored: Array  # the values, or codes that were chosen for them
     scale: Array  # with no axes, or broadcasting against the values along axis 0
     limit: int  # the largest code
+    step: Array | None = None  # the scale of chosen codes
+
+    @property
+    def values(self) -> Array:
+        return self.stored if self.step is None else self.stored * self.step
+
+    def codes(self, scale: Array | None = None) -> Array:
+        """int8, at the weights' own scale or at another."""
+        scale = self.scale if scale is None else scale
+        if self.step is not None and (self.step.ravel() == scale.ravel()).all():
+            return self.stored
+        return round_weights(self.values, scale, self.limit)
 
 
 def mark_activation(x: Node, grid: Grid) -> Node:
@@ -85,10 +98,22 @@ def weights_of(node: Node) -> Weights | None:
     if node.op is not simulated_quantize or node.attrs["kind"] != "weight":
         return None
     weight, scale, _ = node.inputs
-    weight = weight.inputs[1] if weight.op is chosen_rounding else weight
-    if not (weight.is_const and scale.is_const):
+    stored, step = weight, []
+    if weight.op is chosen_rounding:
+        chosen = weight.inputs[1]
+        stored, *step = chosen.inputs if chosen.op is ops.multiply else [chosen]
+        stored = stored.inputs[0] if stored.op is ops.cast else stored
+    if not all(x.is_const for x in (stored, scale, *step)):
         return None
-    return Weights(weight.value, scale.value, node.attrs["bounds"][1])
+    return Weights(stored.value, scale.value, node.attrs["bounds"][1], *(x.value for x in step))
+
+
+def with_codes(marker: Node, codes: Array) -> Node:
+    """A marker of weights that rounds them to these codes, which need not be the nearest."""
+    _, scale, zero_point = marker.inputs
+    values = ops.cast(constant(codes, "int8"), dtype="float32") * scale  # a quarter of the memory
+    chosen = chosen_rounding(unmarked(marker), values)
+    return marker.with_inputs([chosen, scale, zero_point])
 
 
 def unmarked(node: Node) -> Node:

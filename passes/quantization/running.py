@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from relayq import ops
 from relayq.errors import Error
-from relayq.ir import Array, Function, Node, Symbolic
-from relayq.passes.quantization.profiling.profile import Sample
+from relayq.ir import Array, Function, Node, Role, Symbolic
+from relayq.ops.windows import to_channels_last
+from relayq.passes.quantization.traits import is_elementwise, is_float32
 from relayq.runtime.feeds import Signature
 
 Runner: TypeAlias = Callable[[Sequence[Array]], list[Array]]
@@ -17,14 +19,30 @@ Runner: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 Compiler: TypeAlias = Callable[[Function], Runner]
 
 
-def show(
-    function: Function, tensors: Sequence[Node], samples: Iterable[Sample], compiler: Compiler
-) -> Iterator[dict[Node, Array]]:
-    """The values that some tensors take for each sample."""
-    computed = [node for node in dict.fromkeys(tensors) if node not in function.params]
-    run = compiler(Function(function.params, computed)) if computed else lambda arrays: []
-    for inputs, _ in samples:
-        yield dict(zip((*function.params, *computed), (*inputs, *run(inputs)), strict=True))
+def showing(function: Function, tensors: Sequence[Node], compiler: Compiler) -> Runner:
+    """Gives some tensors of a function. Images come as views of the order that kernels write."""
+    if not tensors:
+        return lambda arrays: []
+    images = image_tensors(function)
+    outputs = [
+        ops.transpose(x, axes=to_channels_last(x.rank)) if x in images else x for x in tensors
+    ]
+    run = compiler(Function(function.params, outputs))
+    return lambda arrays: [
+        np.moveaxis(value, -1, 1) if x in images else value
+        for x, value in zip(tensors, run(arrays), strict=True)
+    ]
+
+
+def image_tensors(function: Function) -> set[Node]:
+    """What convolutions and pools make with channels first, and what follows element by element."""
+    images: set[Node] = set()
+    for node in function.nodes:
+        keeps_order = is_elementwise(node) or node.op.quantization is Role.JOIN
+        follows = keeps_order and any(x in images and x.rank == node.rank for x in node.inputs)
+        if is_float32(node) and (follows or not node.attrs.get("channels_last", True)):
+            images.add(node)
+    return images
 
 
 def input_sizes(params: Sequence[Node], arrays: Sequence[Array]) -> dict[str, int]:

@@ -16,6 +16,7 @@ _SMALLEST_SCALE = 2.0**-120
 _LARGEST_VALUE = 2.0**126
 # Lets a scale that is a power of two, up to float32's rounding, count as one.
 TOLERANCE = 1 - 1e-6
+_CHUNK = 1 << 17  # weights at a time, so that the passes over them stay in cache
 
 
 class Grid(NamedTuple):
@@ -92,6 +93,11 @@ def weight_scales(weight: Array, config: QConfig, per_channel: bool) -> Array:
 
 def round_weights(weight: Array, scale: Array, limit: int) -> Array:
     """int8 codes, rounded just as `simulated_quantize` does it."""
-    reciprocal = 1 / np.asarray(scale, np.float32)
-    steps = weight * reciprocal.reshape(-1, *(1,) * (weight.ndim - 1))
-    return np.asarray(np.clip(np.rint(steps, out=steps), -limit, limit, out=steps), np.int8)
+    reciprocal = 1 / np.asarray(scale, np.float32).reshape(-1, *(1,) * (weight.ndim - 1))
+    reciprocal = np.broadcast_to(reciprocal, (len(weight), *reciprocal.shape[1:]))
+    codes = np.empty(weight.shape, np.int8)
+    count = max(_CHUNK // max(weight[:1].size, 1), 1)
+    for part in (slice(start, start + count) for start in range(0, len(weight), count)):
+        steps = weight[part] * reciprocal[part]
+        codes[part] = np.clip(np.rint(steps, out=steps), -limit, limit, out=steps)
+    return codes

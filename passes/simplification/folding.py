@@ -5,13 +5,31 @@ from typing import Any
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import ITEM, Function, Node, Symbolic, TensorType, Uses, rule
-from relayq.passes.simplification.matching import REACH, WEIGHTED, constant
+from relayq.passes.simplification.matching import REACH, WEIGHTED, constant, transposed_weight
 
 # A constant with more elements than this is never made out of smaller ones.
 GROWTH_LIMIT = 1 << 18
 
 
-@rule()
+def _transposed_weights(function: Function) -> set[Node]:
+    """Those that `fold_weight` can take without a copy."""
+    return {
+        node
+        for node in filter(_is_transposed_matrix, function.nodes)
+        if node not in function.outputs
+        if all(_has_weight(reader, node) for reader in function.readers[node])
+    }
+
+
+def _is_transposed_matrix(node: Node) -> bool:
+    return node.op is ops.transpose and node.attrs["axes"] == (1, 0) and node.inputs[0].is_const
+
+
+def _has_weight(layer: Node, weight: Node) -> bool:
+    return layer.op in (ops.dense, ops.matmul) and layer.inputs[0] is not weight
+
+
+@rule(avoid=_transposed_weights)
 def fold(node: Node, uses: Uses) -> Node | None:
     """A pure operator gives the same result now as later, and the interpreter defines it."""
     source = node.inputs[0] if node.op is ITEM else node
@@ -24,7 +42,11 @@ def fold(node: Node, uses: Uses) -> Node | None:
 def fold_weight(node: Node, uses: Uses) -> Node | None:
     """A layer packs its whole weight anyway, so a compact spelling of it saves nothing."""
     data, weight = node.inputs
-    value = None if weight.is_const else _expanded(weight, REACH)
+    value: Node | None
+    if _is_transposed_matrix(weight):
+        value = transposed_weight(weight.inputs[0].value)
+    else:
+        value = None if weight.is_const else _expanded(weight, REACH)
     return None if value is None else node.with_inputs([data, value.replace(name=weight.name)])
 
 

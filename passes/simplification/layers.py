@@ -3,7 +3,7 @@
 from relayq import ops
 from relayq.ir import Node, Uses, rule
 from relayq.ops import windows
-from relayq.passes.simplification.matching import constant, has_constant
+from relayq.passes.simplification.matching import has_constant, transposed_weight
 
 
 @rule(ops.matmul)
@@ -12,7 +12,7 @@ def matmul_by_constant_is_dense(node: Node, uses: Uses) -> Node | None:
     x, matrix = node.inputs
     if not has_constant(node, ops.matmul) or any(size != 1 for size in matrix.shape[:-2]):
         return None
-    weight = constant(matrix.value.reshape(matrix.value.shape[-2:]).T, node.dtype)
+    weight = transposed_weight(matrix.value.reshape(matrix.value.shape[-2:]))
     layer = ops.dense(x, weight)
     return layer if layer.rank == node.rank else ops.reshape(layer, shape=node.shape)
 

@@ -21,6 +21,11 @@ def constant(array: Any, dtype: str) -> Node:
     return CONST(value=value)
 
 
+def transposed_weight(matrix: Array) -> Node:
+    """A view, so that a large model is not held twice. Layers pack their weights in any case."""
+    return CONST(value=matrix.T)
+
+
 def rebuilt(node: Node, *inputs: Node) -> Node:
     """The same operation on other inputs. It has another value, so it loses its name."""
     return node.replace(inputs=inputs, name=None)

@@ -11,8 +11,9 @@ from relayq import ops
 from relayq.ir import Array, IRModule, Origin, Sizes, require_module
 from relayq.ops.linear import attention_macs
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.attributes import GAINS, REASONS, SIZES, SOURCE_SCALES
+from relayq.passes.quantization.attributes import REASONS, SIZES
 from relayq.passes.quantization.layers import Layer, count, find_layers, name_layers, node_macs
+from relayq.passes.quantization.source_units import SourceUnits
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,19 +49,18 @@ def layers(qmod: IRModule) -> LayerTable:
     mod = name_layers(require_module(qmod))
     reasons, sizes = dict(mod.attrs.get(REASONS, ())), dict(mod.attrs.get(SIZES, ()))
     rows = (row for layer in find_layers(mod.main) for row in _rows(layer, reasons, sizes))
-    gains = {name: gain for _, readers, gain in mod.attrs.get(GAINS, ()) for name in readers}
-    recorded = {
-        name: {"weight_scale": weights, "input_scale": inputs}
-        for name, weights, inputs in mod.attrs.get(SOURCE_SCALES, ())
-    }
-    rows = (_in_source_units(row, gains.get(row.name)) for row in rows)
-    return LayerTable(replace(row, **recorded.get(row.name, {})) for row in rows)
+    units = SourceUnits(mod)
+    return LayerTable(_in_source_units(row, units) for row in rows)
 
 
-def _in_source_units(row: LayerRow, gain: Array | None) -> LayerRow:
-    if gain is None or row.input_scale is None:
+def _in_source_units(row: LayerRow, units: SourceUnits) -> LayerRow:
+    if row.weight_scale is None or row.input_scale is None:
         return row
-    return replace(row, input_scale=row.input_scale / gain.ravel())
+    return replace(
+        row,
+        weight_scale=units.weight_scale(row.name, row.weight_scale),
+        input_scale=units.input_scale(row.name, float(row.input_scale)),
+    )
 
 
 def _rows(layer: Layer, reasons: Mapping[str, str], sizes: Sizes) -> Iterator[LayerRow]:

@@ -6,6 +6,7 @@ from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
+from relayq.passes.quantization.source_units import with_scales_as_gains
 from relayq.runtime.files import PathLike, atomic_write, quoted, read_bytes
 from relayq.storage import container
 from relayq.storage.checks import require_storable
@@ -24,6 +25,6 @@ def load(path: PathLike) -> IRModule:
     """Read what `save` wrote. Nothing in the file is executed."""
     contents = read_bytes(path, "the model")
     try:
-        return require_storable(parse_with_arrays(*container.read(contents)))
+        return with_scales_as_gains(require_storable(parse_with_arrays(*container.read(contents))))
     except Error as problem:
         raise Error(f"cannot load the model {quoted(path)}: {problem}") from None

@@ -6,6 +6,7 @@ import pytest
 
 import relayq
 from relayq.passes.quantization.calibration.budget import MARGIN_DB, Unit, frontier
+from relayq.passes.quantization.methods import error_feedback
 from support import sqnr_db
 from support.comparing import chain, float_layers, rows, run
 from support.hard_cases import CASES
@@ -73,6 +74,21 @@ def test_a_metric_is_kept_in_few_trials():
     assert all(isinstance(model, relayq.Model) for model in models)
     assert float_layers(qmod) == ["dense_5"]
     assert closeness(relayq.build(qmod)) >= -0.05
+
+
+def test_trials_reuse_what_the_methods_found_and_leave_the_warning_filters_alone(monkeypatch):
+    mod, fitted, filters = chain((16,) * 8, batch=64), [], []
+    improved, outer = error_feedback._improved, warnings.filters
+
+    def counted(weights, rows, corrected):
+        fitted.append((weights.stored.tobytes(), weights.scale.tobytes(), corrected))
+        filters.append(warnings.filters)
+        return improved(weights, rows, corrected)
+
+    monkeypatch.setattr(error_feedback, "_improved", counted)
+    qmod = relayq.quantize(mod, None, [rows(seed=seed) for seed in range(4)], min_sqnr_db=38)
+    assert 0 < len(float_layers(qmod)) < 8 <= len(fitted) == len(set(fitted))
+    assert all(seen is outer for seen in filters)
 
 
 def test_a_budget_that_cannot_be_met_gives_the_best_figure():

@@ -9,7 +9,8 @@ from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
-from relayq.passes.quantization.methods import layer_rows
+from relayq.passes.quantization.calibration.choosing import helpful
+from relayq.passes.quantization.methods import balancing, error_feedback, layer_rows
 from relayq.passes.quantization.methods.error_feedback import round_with_feedback
 from relayq.passes.quantization.methods.standalone import Equalize, RoundWeights, Smooth
 from relayq.passes.quantization.profiling.profile import Sample
@@ -91,20 +92,34 @@ def test_rows_times_weights_are_the_convolution(attrs):
     [(_, rows)] = layer_rows.draw_rows(function, {layer: 9999}, [Sample((x,), ())], interpreted)
     [expected] = ops.interpret(function, [x])
     expected = expected if attrs.get("channels_last") else np.moveaxis(expected, 1, -1)
-    actual = np.concatenate(rows) @ weight.reshape(5, -1).T
+    actual = np.concatenate([rows.fitting, rows.held_out]) @ weight.reshape(5, -1).T
     np.testing.assert_allclose(actual, expected.reshape(-1, 5), atol=1e-4)
 
 
-def test_rows_that_exceed_the_memory_bound_come_from_several_runs(monkeypatch):
-    mod, runs = after_layer_norm(LOUD_CHANNEL), []
+def test_the_ends_of_a_channel_count_values_that_no_row_holds_but_not_masks():
+    x = np.clip(normal(1, 2, 64, 64), -1, 1)
+    x[0, 0, 9, 9], x[0, 1, 3, 3:5] = 50, (np.nan, np.finfo(np.float32).min)
+    layer = ops.conv(relayq.var("x", shape=x.shape), relayq.const(normal(3, 2, 1, 1)))
+    function = module_of(layer).main
+    [(_, rows)] = layer_rows.draw_rows(function, {layer: 96}, [Sample((x,), ())], interpreted)
+    assert max(rows.fitting.max(), rows.held_out.max()) == 1
+    assert rows.ends.tolist() == [[-1, -1], [50, 1]]
+
+
+def test_rows_that_exceed_the_memory_bound_come_from_parts_that_run_once(monkeypatch):
+    x = relayq.var("x", shape=("n", 24, 32))
+    for seed in range(4):
+        x = x + ops.relu(ops.dense(x, relayq.const(normal(32, 32, seed=seed))))
+    mod, parts = module_of(x), []
     wanted = dict.fromkeys(nodes_of(mod, ops.dense), 128)
     samples = [Sample((feed["x"],), ()) for feed in dataset(mod)]
+    at_once = dict(layer_rows.draw_rows(mod.main, wanted, samples, interpreted))
     monkeypatch.setattr(layer_rows, "_BYTES", 128 * 32 * 2)
     drawn = layer_rows.draw_rows(
-        mod.main, wanted, samples, lambda function: runs.append(function) or interpreted(function)
+        mod.main, wanted, samples, lambda function: parts.append(function) or interpreted(function)
     )
-    assert [sum(map(len, rows)) for _, rows in drawn] == [128, 128]
-    assert len(runs) == 2
+    np.testing.assert_equal(dict(drawn), at_once)
+    assert [len(nodes_of(module_of(part), ops.dense)) for part in parts] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("length", [5, 100, 1300])
@@ -133,6 +148,13 @@ def test_error_feedback_helps_on_unseen_data(mod, options):
 def test_error_feedback_leaves_a_layer_whose_inputs_are_independent():
     mod = dense_layer()
     assert_structural_equal(realized(mod), realized(mod, error_feedback=False))
+
+
+def test_a_layer_that_error_feedback_mends_stays_in_int8():
+    mod = dense_layer()
+    feeds = correlated(mod, 0)
+    assert precisions(realized(mod, feeds, nbit_weight=3, error_feedback=False)) == ["float32"]
+    assert precisions(realized(mod, feeds, nbit_weight=3)) == ["int8"]
 
 
 def test_the_chosen_codes_reach_the_integer_layer_and_fit_int32():
@@ -213,6 +235,59 @@ def test_even_channels_are_left_alone(method, mod):
 def test_an_option_turns_the_method_off(option, mod):
     on, off = (markers.strip(calibrated(mod, **{option: x}).main)[0] for x in (True, False))
     assert len(on.nodes) > len(off.nodes) == len(mod.main.nodes)
+
+
+def test_a_layer_that_error_feedback_harms_does_not_cost_the_others_their_gain(monkeypatch):
+    x = relayq.var("x", shape=(1, 24, 32))
+    weights = [normal(12, 32, seed=seed) for seed in range(5)]
+    mod = module_of([ops.dense(x, relayq.const(weight)) for weight in weights])
+    improved = error_feedback._improved
+
+    def harmful_to_one(marked, rows, corrected):
+        found = improved(marked, rows, corrected)
+        is_victim = np.array_equal(marked.values, weights[3])
+        return found._replace(codes=found.codes // 2) if is_victim else found
+
+    monkeypatch.setattr(error_feedback, "_improved", harmful_to_one)
+    layers = nodes_of(calibrated(mod, correlated(mod, 0), nbit_weight=7), ops.dense)
+    has_codes = [markers.weights_of(layer.inputs[1]).step is not None for layer in layers]
+    assert has_codes == [True, True, True, False, True]
+
+
+def test_a_layer_that_equalizing_harms_does_not_cost_the_others_their_gain(monkeypatch):
+    helped = separable(UNEVEN).main
+    x, gains = helped.params[0], UNEVEN.reshape(-1, 1, 1, 1) ** 0.4
+    wide = ops.relu(ops.conv(x, relayq.const(np.sign(normal(8, 4, 1, 1, seed=1)) * gains)))
+    victim = ops.conv(wide, relayq.const(np.sign(normal(8, 1, 3, 3)) / gains), groups=8)
+    best = balancing._Trial.best
+
+    def harmful_to_one(trial):
+        is_victim = any(layer.inputs[1] is victim.inputs[1] for layer in trial._weights)
+        return balancing.Balance(UNEVEN**2) if is_victim else best(trial)
+
+    monkeypatch.setattr(balancing._Trial, "best", harmful_to_one)
+    rows = relayq.layers(realized(module_of([helped.outputs[0], victim])))
+    assert [np.ndim(row.input_scale) for row in rows] == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("effects", "least_gain_db", "expected", "checks"),
+    [
+        ([1, 2, 0, 1], 1, [0, 1, 2, 3], 1),
+        ([0, 0, 0, 0, 0, 0, 0, 0], 1, [], 3),
+        ([3, 0, 4, -9], 1, [0, 1, 2], 3),
+        ([-0.7, -0.7], -1, [0], 2),
+    ],
+)
+def test_the_choice_of_layers_takes_few_checks(effects, least_gain_db, expected, checks):
+    tried = []
+
+    def sqnr_db(chosen):
+        tried.append(chosen)
+        return 30 + sum(effects[index] for index in chosen)
+
+    assert helpful(range(len(effects)), sqnr_db, 30, least_gain_db, 16) == expected
+    assert len(tried) == checks
 
 
 def test_a_gain_after_a_residual_joins_the_rescale_and_leaves_the_scales_in_source_units():

@@ -13,13 +13,13 @@ from relayq import nn
 WIDTH = 16
 
 
-def chain(widths=(WIDTH,) * 4, *, fragile=(), names=None):
+def chain(widths=(WIDTH,) * 4, *, fragile=(), names=None, batch="n"):
     """Dense layers with ReLUs. A fragile one has a huge weight on an input that is always zero.
 
     That weight sets the scale, which leaves the others a few levels.
     """
     rng = np.random.default_rng(0)
-    x = y = relayq.var("x", shape=(relayq.ir.symbol("n"), WIDTH))
+    x = y = relayq.var("x", shape=(batch, WIDTH))
     for index, (inputs, outputs) in enumerate(zip((WIDTH, *widths), widths, strict=False)):
         weight = rng.normal(size=(outputs, inputs)) * np.sqrt(2 / inputs)
         bias = rng.normal(0, 0.1, outputs)

@@ -52,7 +52,7 @@ def require_float(mod: IRModule) -> IRModule:
     return mod
 
 
-@dataclass
+@dataclass(frozen=True)
 class Choices:
     """Departures from the rules, by node of the float graph. Options and measurements make them."""
 
@@ -60,6 +60,11 @@ class Choices:
     # Tensors that are not kept as codes: a layer that reads one rounds a copy of its own.
     unrounded: set[Node] = field(default_factory=set)
     by_rows: set[Node] = field(default_factory=set)  # layers that need run-time scales
+
+    def __or__(self, other: Choices) -> Choices:
+        """A node that is skipped already keeps its reason."""
+        skipped = other.skipped | self.skipped
+        return Choices(skipped, self.unrounded | other.unrounded, self.by_rows | other.by_rows)
 
 
 class Plan:

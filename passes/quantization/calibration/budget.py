@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -12,6 +11,7 @@ from relayq.errors import Error, PerformanceWarning
 from relayq.ir import Function, IRModule, Node
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import REASONS, SIZES
+from relayq.passes.quantization.calibration.calibrator import Calibrator
 from relayq.passes.quantization.calibration.damage import (
     Damage,
     Trials,
@@ -19,8 +19,9 @@ from relayq.passes.quantization.calibration.damage import (
     noise_at,
     suspects,
 )
+from relayq.passes.quantization.calibration.diagnosis import warn
+from relayq.passes.quantization.judged import with_judged_outputs
 from relayq.passes.quantization.layers import bodies, find_layers, nested_nodes, node_macs
-from relayq.passes.quantization.profiling.observe import judged_tensors
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.running import Compiler
 from relayq.passes.simplification import FoldConstant
@@ -68,7 +69,7 @@ class SqnrBudget:
         self._samples, self._realize, self._compiler = samples, realize, compiler
 
     def __call__(self, calibrated: IRModule) -> Verdict:
-        judged = _with_judged_outputs(calibrated.main)
+        judged = _measurable(calibrated.main)
         damage = measure(
             self._compiler(self._realize(calibrated.with_main(judged)).main), self._samples
         )
@@ -129,32 +130,22 @@ class Option(NamedTuple):
 class _Trial(NamedTuple):
     calibrated: IRModule
     verdict: Verdict
-    warned: list[warnings.WarningMessage]
 
 
-def meet_budget(
-    budget: Budget,
-    calibrate: Callable[[tuple[str, ...]], IRModule],
-    samples: Sequence[Sample],
-    compiler: Compiler,
-) -> IRModule:
-    """A calibrated module that meets the budget. `calibrate` keeps the named layers in float."""
+def meet_budget(budget: Budget, calibrator: Calibrator, compiler: Compiler) -> IRModule:
+    """A calibrated module that meets the budget."""
 
     def attempt(reasons: Mapping[str, str]) -> _Trial:
-        # Only the warnings about the module that is returned are true.
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always")
-            mod = calibrate(tuple(reasons))
+        mod = calibrator.with_floats(list(reasons))
         found = ((name, reasons.get(name, reason)) for name, reason in mod.attrs[REASONS])
         mod = mod.with_attrs(**{REASONS: tuple(found)})
-        return _Trial(mod, budget(mod), warned)
+        return _Trial(mod, budget(mod))
 
-    trial = attempt({})
+    trial = _Trial(calibrator.result, budget(calibrator.result))
     if not trial.verdict.is_met:
-        units = _measured_units(trial.calibrated, samples, compiler)
+        units = _measured_units(trial.calibrated, calibrator.samples, compiler)
         trial = _search(budget, attempt, trial, units)
-    for warning in trial.warned:
-        warnings.warn(warning.message, stacklevel=4)
+    calibrator.warn_of_damage(trial.calibrated)
     return trial.calibrated
 
 
@@ -165,7 +156,7 @@ def _search(
     units: Sequence[Unit],
 ) -> _Trial:
     """Narrow down on the cheapest option that a trial shows to meet the budget."""
-    options, float_already = frontier(units), dict(first.calibrated.attrs[REASONS])
+    options = frontier(units)
     failed, passed, found = 0, len(options), None
     best = verdict = first.verdict
     index = trials = 0
@@ -178,7 +169,7 @@ def _search(
             index = (failed + passed) // 2
         chosen = [unit for bit, unit in enumerate(units) if options[index].chosen >> bit & 1]
         reasons = {name: _reason(unit, budget) for unit in chosen for name in unit.names}
-        trial = attempt(float_already | reasons)
+        trial = attempt(reasons)
         verdict, trials = trial.verdict, trials + 1
         best = max(best, verdict, key=lambda one: one.score)
         if verdict.is_met:
@@ -191,11 +182,10 @@ def _search(
             f"{best.text}, and with no layer moved it is {first.verdict.text}; ask for less"
         )
     if passed == len(options) - 1:
-        warnings.warn(
+        warn(
             f"{budget.goal} leaves no layer in int8; with no layer moved the model reaches "
             f"{first.verdict.text}",
             PerformanceWarning,
-            stacklevel=5,
         )
     return found
 
@@ -235,7 +225,7 @@ def _measured_units(
     calibrated: IRModule, samples: Sequence[Sample], compiler: Compiler
 ) -> list[Unit]:
     """Run the simulation with one layer rounded at a time."""
-    function, sizes = _with_judged_outputs(calibrated.main), dict(calibrated.attrs[SIZES])
+    function, sizes = _measurable(calibrated.main), dict(calibrated.attrs[SIZES])
     members: dict[tuple[str, ...], list[Node]] = {}
     for node in filter(markers.reads_weights, suspects(function)):
         members.setdefault(_names(node), []).append(node)
@@ -261,8 +251,8 @@ def _names(node: Node) -> tuple[str, ...]:
     return inner or (node.origin.layer if node.origin else node.label,)
 
 
-def _with_judged_outputs(function: Function) -> Function:
-    judged = judged_tensors(function)
-    if not judged:
+def _measurable(function: Function) -> Function:
+    judged = with_judged_outputs(function)
+    if not judged.outputs:
         raise Error("a budget needs a float output to measure, and this model has none")
-    return Function(function.params, judged)
+    return judged

@@ -8,12 +8,13 @@ from relayq.errors import Error
 from relayq.ir import IRModule, require_module
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import SIZES
-from relayq.passes.quantization.calibration.calibrator import Calibration, with_grids
+from relayq.passes.quantization.calibration.calibrator import Calibrator
 from relayq.passes.quantization.calibration.diagnosis import check_data, warn
+from relayq.passes.quantization.calibration.draft import with_grids
 from relayq.passes.quantization.calibration.weights import settle_weights
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.profiling.observe import observe, rebatched
+from relayq.passes.quantization.profiling.observe import observe, rebatched, tensors_to_profile
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.running import Compiler
 from relayq.passes.quantization.scales import global_grid
@@ -42,12 +43,19 @@ class Calibrate:
 
     def __call__(self, mod: IRModule) -> IRModule:
         mod = name_layers(require_module(mod))
-        config = self.config
         if self.dataset is None and self.profile is None:
-            return _without_data(mod, config)
+            return _without_data(mod, self.config)
+        calibrator = self.calibrator(mod)
+        calibrator.warn_of_damage(calibrator.result)
+        return calibrator.result
+
+    def calibrator(self, mod: IRModule, *, any_floats: bool = False) -> Calibrator:
+        """With `any_floats`, the profile also serves whichever layers are later kept in float."""
+        config = self.config
         function, plain = markers.strip(mod.main)
         if self.profile is None:
             tensors = [plain[node] for node in mod.main.nodes if markers.grid_of(node)]
+            tensors += tensors_to_profile(function) if any_floats else []
             plain_ranges = config.calibrate_mode in ("max", "global_scale")
             profile = observe(
                 function, tensors, self.dataset, self.compiler, ranges_only=plain_ranges
@@ -58,7 +66,7 @@ class Calibrate:
         if config.calibrate_mode != "global_scale":
             check_data(list((self.profile or profile).samples.values()))
         mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})
-        return Calibration(mod, profile, config, self.compiler).result()
+        return Calibrator(mod, profile, config, self.compiler)
 
     def __repr__(self) -> str:
         return "Calibrate()"

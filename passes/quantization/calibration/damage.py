@@ -16,6 +16,7 @@ from relayq.passes.quantization import markers
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.profiling.statistics import HUGE
 from relayq.passes.quantization.running import Compiler, Runner
+from relayq.passes.quantization.sweep import in_parts, weight_bytes
 
 # Outputs at this SQNR are left as they are.
 _GOOD_DB = 28.0
@@ -35,6 +36,8 @@ _LEAST_GAIN_EACH_DB = 0.8
 _MOST_TRIALS = 160
 # Fewer could not narrow a large graph down to even a few of its layers.
 _FEWEST_TRIALS = 24
+# Compiled whole, trials hold three more copies of the weights. Beyond this they spend time instead.
+_HUGE_MODEL_BYTES = 1 << 30
 
 
 class Damage(NamedTuple):
@@ -87,7 +90,7 @@ def is_good(damage: Damage, function: Function) -> bool:
 
 
 class Trials:
-    """A calibrated graph, compiled once, in which each suspect can be switched off."""
+    """A calibrated graph in which each suspect can be switched off."""
 
     def __init__(
         self,
@@ -106,7 +109,9 @@ class Trials:
         self._markers: dict[Node, Node] = {}
         self._choices: dict[Node, Node] = {}
         outputs = transform(function, self._switched).outputs
-        self._run = compiler(Function((*function.params, *self._switches.values()), outputs))
+        switched = Function((*function.params, *self._switches.values()), outputs)
+        is_huge = weight_bytes(function.nodes) > _HUGE_MODEL_BYTES
+        self._run = in_parts(switched, compiler) if is_huge else compiler(switched)
 
     def _switched(self, old: Node, inputs: Sequence[Node]) -> Node:
         if old.op is ITEM and (layer := old.inputs[0]) in self._switches:

@@ -19,12 +19,12 @@ _NAMES_SHOWN = 6
 _ENOUGH = "calibrate on a few dozen varied inputs like those that the model will see"
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
     """Point at the first caller outside relayq, however deep the passes are nested."""
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("relayq."):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, AccuracyWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def check_data(samples: Sequence[Sample]) -> None:

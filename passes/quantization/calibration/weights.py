@@ -13,7 +13,6 @@ from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.markers import Weights
 from relayq.passes.quantization.realization.realize import Realization
-from relayq.passes.quantization.scales import round_weights
 
 
 def settle_weights(
@@ -45,7 +44,7 @@ def mean_error(layer: Node, weights: Weights, means: Array) -> Array:
     """How much rounding the weights adds to each output channel, on average."""
     values = weights.values
     outputs, inputs = values.shape[:2]
-    codes = round_weights(*weights).reshape(outputs, inputs, -1)
+    codes = weights.codes().reshape(outputs, inputs, -1)
     # A transposed convolution meets each tap at only one in every `strides` positions.
     spread = np.prod(layer.attrs["strides"]) if layer.op.extends else 1
     groups = len(means) // inputs

@@ -7,7 +7,7 @@ the kernel that makes `x` where they can, and every tensor that keeps its name k
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +15,18 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Function, IRModule, Node, const, transform
 from relayq.passes.quantization.annotation.annotate import Plan
-from relayq.passes.quantization.attributes import GAINS, RESCALED
+from relayq.passes.quantization.attributes import RESCALED
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis, channel_shape
 from relayq.passes.quantization.methods.layer_rows import LayerRows, draw_rows, has_rows
 from relayq.passes.quantization.profiling.profile import Sample
+from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.running import Compiler
 from relayq.passes.quantization.scales import round_weights, weight_limit, weight_scales
+from relayq.passes.quantization.source_units import Gain, with_gains
+from relayq.passes.quantization.sweep import Sweep
 from relayq.passes.quantization.traits import is_elementwise
+from relayq.passes.simplification.matching import constant
 
 _STRENGTHS = (0.3, 0.5, 0.65, 0.8)
 _ROWS = 1024
@@ -42,26 +46,24 @@ class Balance(NamedTuple):
     shift: Array | None = None
 
 
+# Layers that read one tensor, and so share a balance.
+Group = tuple[Node, ...]
+
+
 class Balanced(NamedTuple):
-    function: Function
+    mod: IRModule
     nodes: dict[Node, Node]  # what each old node has become
-    inputs: list[Node]  # the new tensors that layers read
-    gains: list[tuple[str, tuple[str, ...], Array]]
-
-    def recorded_in(self, mod: IRModule) -> IRModule:
-        """So that scales can still be shown in the source model's units."""
-        gains = (*mod.attrs.get(GAINS, ()), *self.gains)
-        return mod.with_attrs(**{GAINS: gains}) if gains else mod
+    rescaled: dict[Node, Node]  # for each old tensor that has a gain now, the product
 
 
-def smoothable(plan: Plan) -> list[list[Node]]:
+def smoothable(plan: Plan) -> list[Group]:
     """The dense layers with a scale for each row, grouped by the tensor that they read."""
     return _by_input(plan, lambda node: node.op is ops.dense and node in plan.regions.by_rows)
 
 
 def equalizable(
     plan: Plan, pinned: Collection[Node] = (), integer_only: bool = False
-) -> list[list[Node]]:
+) -> list[Group]:
     """Layers with a static scale that alone read the end of another layer's kernel.
 
     With `integer_only`, that kernel's rescale must be able to take the gain.
@@ -93,68 +95,99 @@ def _window(layer: Node) -> tuple[object, ...]:
     return layer.op, layer.inputs[1].shape[2:], channel_shape(layer)
 
 
-def _by_input(plan: Plan, wanted: Callable[[Node], bool]) -> list[list[Node]]:
+def _by_input(plan: Plan, wanted: Callable[[Node], bool]) -> list[Group]:
     groups: dict[Node, list[Node]] = {}
     for node in plan.function.nodes:
         if node in plan.layers and has_rows(node) and wanted(node):
             groups.setdefault(node.inputs[0], []).append(node)
-    return list(groups.values())
+    return list(map(tuple, groups.values()))
 
 
-def balance(
-    plan: Plan, groups: Sequence[Sequence[Node]], samples: Sequence[Sample], compiler: Compiler
-) -> Balanced:
-    """The plan's function, with the best balance for each group of layers that gains by one."""
+def best_balances(
+    plan: Plan, groups: Sequence[Group], samples: Sequence[Sample], compiler: Compiler
+) -> dict[Group, Balance]:
+    """For each group of layers that gains by one."""
     leaders = {group[0]: group for group in groups}
     wanted = dict.fromkeys(leaders, _ROWS)
-    chosen: dict[Node, Balance] = {}
+    chosen = {}
     for leader, rows in draw_rows(plan.function, wanted, samples[:_SAMPLES], compiler):
         trial = _Trial(leaders[leader], rows, leader in plan.regions.by_rows, plan.config)
         if best := trial.best():
-            chosen.update(dict.fromkeys(leaders[leader], best))
-    return _rewritten(plan.function, chosen)
+            chosen[leaders[leader]] = best
+    return chosen
 
 
-def _rewritten(function: Function, chosen: dict[Node, Balance]) -> Balanced:
+def balanced(mod: IRModule, balances: Mapping[Group, Balance]) -> Balanced:
+    """A float module with the balances applied, and with a record of their gains."""
+    function = mod.main
+    chosen = {layer: balance for group, balance in balances.items() for layer in group}
     nodes = {param: param for param in function.params}
-    inputs: dict[Node, Node] = {}
+    rescaled: dict[Node, Node] = {}
 
     def visit(old: Node, operands: Sequence[Node]) -> Node:
         nodes[old] = node = old.with_inputs(operands)
         if old not in chosen:
             return node
         (x, weight), (gain, shift) = operands, chosen[old]
-        if x not in inputs:
-            inputs[x] = _rescaled(x, chosen[old], old)
+        if old.inputs[0] not in rescaled:
+            product = _rescaled(x, chosen[old], old)
+            sources = _gained_tensors(old, chosen[old])
+            rescaled.update(zip(sources, (product, product.inputs[0]), strict=False))
         scaled = (_by_group(old) / _spread(gain, old)).reshape(weight.value.shape)
-        node = node.with_inputs([inputs[x], const(scaled)])
+        node = node.with_inputs([rescaled[old.inputs[0]], constant(scaled, "float32")])
         if shift is not None:
             offset = const(weight.value @ shift.astype(np.float64), "float32")
             node = (node.replace(name=None) + offset).replace(name=old.name, origin=old.origin)
         nodes[old] = node
         return node
 
-    rewritten = transform(function, visit)
-    return Balanced(rewritten, nodes, list(inputs.values()), list(_gains(function, chosen)))
+    mod = mod.with_main(transform(function, visit))
+    gains = [
+        Gain(x.name or "", () if index else _layer_names(group), _by_channel(balance, group[0]))
+        for group, balance in balances.items()
+        for index, x in enumerate(_gained_tensors(group[0], balance))
+    ]
+    return Balanced(with_gains(mod, gains), nodes, rescaled)
 
 
-def _gains(
-    function: Function, chosen: dict[Node, Balance]
-) -> Iterator[tuple[str, tuple[str, ...], Array]]:
-    for x, layer in {layer.inputs[0]: layer for layer in chosen}.items():
-        gain = chosen[layer].gain.reshape(channel_shape(layer))
-        readers = [
-            node.origin.layer for node in function.readers[x] if node in chosen and node.origin
-        ]
-        yield x.name or "", tuple(readers), gain
-        if chosen[layer].shift is None and _pools_each_channel(x, layer):
-            yield x.inputs[0].name or "", (), gain
+def rescaled_statistics(
+    function: Function,
+    balances: Mapping[Group, Balance],
+    samples: Sequence[Sample],
+    compiler: Compiler,
+) -> dict[Node, Statistics]:
+    """For each tensor that equalizing would multiply, the statistics of the product."""
+    gains = {
+        x: (_by_channel(balance, group[0]), channel_axis(group[0]))
+        for group, balance in balances.items()
+        for x in _gained_tensors(group[0], balance)
+    }
+    found: dict[Node, Statistics] = {}
+    for values in Sweep(function, [s.inputs for s in samples], compiler).show(list(gains)):
+        for x, (gain, axis) in gains.items():
+            with np.errstate(all="ignore"):
+                seen = Statistics.of((values[x] * gain)[None], [axis])
+            found[x] = found[x].merge(seen) if x in found else seen
+    return found
+
+
+def _layer_names(group: Group) -> tuple[str, ...]:
+    return tuple(layer.origin.layer for layer in group if layer.origin)
+
+
+def _by_channel(balance: Balance, layer: Node) -> Array:
+    return balance.gain.reshape(channel_shape(layer))
+
+
+def _gained_tensors(layer: Node, balance: Balance) -> list[Node]:
+    """A positive gain commutes with max-pooling, and must come before its input is rounded."""
+    x = layer.inputs[0]
+    return [x, x.inputs[0]] if balance.shift is None and _pools_each_channel(x, layer) else [x]
 
 
 def _rescaled(x: Node, balance: Balance, layer: Node) -> Node:
-    """A positive gain commutes with max-pooling, and must come before its input is rounded."""
-    gain, shift = const(balance.gain.reshape(channel_shape(layer))), balance.shift
-    if shift is None and _pools_each_channel(x, layer):
+    gain, shift = const(_by_channel(balance, layer)), balance.shift
+    if len(_gained_tensors(layer, balance)) > 1:
         return _standing_for(x, x.with_inputs([_standing_for(x.inputs[0], x.inputs[0] * gain)]))
     return _standing_for(x, x * gain) if shift is None else (x - const(shift)) * gain
 
@@ -185,7 +218,12 @@ class _Trial:
     ) -> None:
         self._by_rows, self._config = by_rows, config
         taps = math.prod(layers[0].inputs[1].value.shape[2:])
-        self._fitting, self._held_out = (x.reshape(len(x), -1, taps) for x in rows)
+        self._fitting, self._held_out = (
+            x.reshape(len(x), -1, taps) for x in (rows.fitting, rows.held_out)
+        )
+        # The rarest peak sets a static scale for all, but a row's own scale only for that row.
+        drawn = np.stack([self._fitting.min((0, 2)), self._fitting.max((0, 2))])
+        self._ends = drawn if by_rows else rows.ends
         self._weights = {}
         for layer in layers:
             weights = _by_group(layer)
@@ -195,34 +233,32 @@ class _Trial:
 
     def best(self) -> Balance | None:
         with np.errstate(all="ignore"):
-            x = self._fitting
-            ends = np.stack([x.min((0, 2)), x.max((0, 2))])
-            plain = self._errors(Balance(np.ones_like(self._weight_peaks)), ends)
+            plain = self._errors(Balance(np.ones_like(self._weight_peaks)))
             least_db = _LEAST_SMOOTHING_DB if self._by_rows else _LEAST_EQUALIZING_DB
             best, lowest = None, 10 ** (-least_db / 10)
-            for candidate in self._candidates(ends):
-                remaining = float(np.mean(self._errors(candidate, ends) / plain))
+            for candidate in self._candidates():
+                remaining = float(np.mean(self._errors(candidate) / plain))
                 if remaining < lowest:
                     best, lowest = candidate, remaining
         return best
 
-    def _candidates(self, ends: Array) -> Iterator[Balance]:
+    def _candidates(self) -> Iterator[Balance]:
         # A static grid has a zero point already, and a shift would move a convolution's padding.
         for shift in (None, self._fitting.mean((0, 2))) if self._by_rows else (None,):
-            peaks = np.abs(ends if shift is None else ends - shift).max(0)
+            peaks = np.abs(self._ends if shift is None else self._ends - shift).max(0)
             for strength in _STRENGTHS:
                 gain = _floored(self._weight_peaks) ** (1 - strength) / _floored(peaks) ** strength
                 gain = np.minimum(gain / gain.min(), _WIDEST_GAINS)
                 yield Balance((gain / np.median(gain)).astype(np.float32), shift)
 
-    def _errors(self, balance: Balance, ends: Array) -> Array:
+    def _errors(self, balance: Balance) -> Array:
         """Each layer's squared error on the held-out rows."""
         gain, shift = balance
         x = (self._held_out if shift is None else self._held_out - shift[:, None]) * gain[:, None]
         if self._by_rows:
             low, high = x.min((1, 2), keepdims=True), x.max((1, 2), keepdims=True)
-        else:  # rows beyond the range are left to it: the real one is taken from many more
-            low, high = min((ends * gain).min(), x.min()), max((ends * gain).max(), x.max())
+        else:
+            low, high = (self._ends * gain).min(), (self._ends * gain).max()
         extent = np.maximum(high, 0) - np.minimum(low, 0)
         step = np.maximum(extent / (2**self._config.nbit_input - 1), np.finfo(np.float32).tiny)
         rounded = np.rint(x / step) * step

@@ -6,19 +6,19 @@ triangular, so from the last weight to the first, each rounding can cancel one t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from relayq.ir import Array, Function, Node, const, transform
-from relayq.ops.simulation import bias_correction, chosen_rounding
+from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.markers import Weights
 from relayq.passes.quantization.methods.layer_rows import LayerRows, draw_rows, has_rows, row_length
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.running import Compiler
-from relayq.passes.quantization.scales import round_weights
 
 # A long filter is rounded in parts of at most this length, so the work is linear in its length.
 _LONGEST_PART = 1152
@@ -32,69 +32,94 @@ _DAMPING = 0.003
 _SHRINKAGE = 0.3
 # The share of the held-out error that may remain, for new codes to be kept.
 _WORTHWHILE = 0.95
+_JUDGED_FILTERS = 512
 
 
-def with_error_feedback(
-    calibrated: Function, samples: Sequence[Sample], compiler: Compiler
-) -> Function:
-    """Round again the weights of each layer that gains by it. Their scales do not change."""
-    function, plain = markers.strip(calibrated)
-    layers = {
-        plain[node]: node
-        for node in calibrated.nodes
-        if has_rows(node) and markers.weights_of(node.inputs[1]) and _filter_length(node) > 1
-    }
-    wanted = {
-        layer: int(np.clip(_ROWS_PER_WEIGHT * _filter_length(layer), _FEWEST_ROWS, _MOST_ROWS))
-        for layer in layers
-    }
-    chosen: dict[Node, Node] = {}
-    corrections: dict[Node, Node] = {}
-    for layer, rows in draw_rows(function, wanted, samples, compiler):
-        node = layers[layer]
-        weights = markers.weights_of(node.inputs[1])
-        assert weights is not None
-        corrected = any(reader.op is bias_correction for reader in calibrated.readers[node])
-        if better := _improved(weights, rows, corrected):
-            chosen[node] = const(better[0], "float32")
-            corrections[node] = const(better[1].reshape(channel_shape(node)), "float32")
+class Rounding(NamedTuple):
+    """New codes for a layer's weights, and the bias correction that goes with them."""
 
-    def visit(old: Node, inputs: Sequence[Node]) -> Node:
-        if old in chosen:
-            data, marker = inputs
-            weight = chosen_rounding(markers.unmarked(marker), chosen[old])
-            inputs = [data, marker.with_inputs([weight, *marker.inputs[1:]])]
-        elif old.op is bias_correction and old.inputs[0] in corrections:
-            inputs = [inputs[0], corrections[old.inputs[0]]]
-        return old.with_inputs(inputs)
+    codes: Array
+    correction: Array
 
-    return transform(calibrated, visit)
+
+class ErrorFeedback:
+    """Finds roundings for the layers of one float function, and remembers them.
+
+    A layer that is asked for again, at the same scales, costs nothing.
+    """
+
+    def __init__(self, function: Function, samples: Sequence[Sample], compiler: Compiler) -> None:
+        self._function, self._samples, self._compiler = function, samples, compiler
+        self._known: dict[tuple[Node, bytes, bool], Rounding | None] = {}
+
+    def roundings(
+        self, calibrated: Function, without: Container[Node] = ()
+    ) -> dict[Node, Rounding]:
+        """For each layer that gains by one, by its node in the float function."""
+        plain = markers.correspondence(calibrated, self._function)
+        weights, keys = {}, {}
+        for node in filter(has_rows, calibrated.nodes):
+            marked = markers.weights_of(node.inputs[1])
+            if marked and _filter_length(node) > 1 and (layer := plain[node]) not in without:
+                corrected = any(reader.op is bias_correction for reader in calibrated.readers[node])
+                weights[layer], keys[layer] = marked, (layer, marked.scale.tobytes(), corrected)
+        wanted = {
+            layer: int(np.clip(_ROWS_PER_WEIGHT * _filter_length(layer), _FEWEST_ROWS, _MOST_ROWS))
+            for layer, key in keys.items()
+            if key not in self._known
+        }
+        self._known |= dict.fromkeys(keys[layer] for layer in wanted)
+        for layer, rows in draw_rows(self._function, wanted, self._samples, self._compiler):
+            self._known[keys[layer]] = _improved(weights[layer], rows, corrected=keys[layer][2])
+        return {layer: found for layer, key in keys.items() if (found := self._known[key])}
+
+    def applied(self, calibrated: Function, roundings: Mapping[Node, Rounding]) -> Function:
+        """The scales do not change."""
+        plain = markers.correspondence(calibrated, self._function)
+
+        def visit(old: Node, inputs: Sequence[Node]) -> Node:
+            if old.op is bias_correction:
+                if rounding := roundings.get(plain[old]):
+                    correction = rounding.correction.reshape(channel_shape(plain[old]))
+                    inputs = [inputs[0], const(correction, "float32")]
+            elif has_rows(old) and (rounding := roundings.get(plain[old])):
+                inputs = [inputs[0], markers.with_codes(inputs[1], rounding.codes)]
+            return old.with_inputs(inputs)
+
+        return transform(calibrated, visit)
 
 
 def _filter_length(layer: Node) -> int:
     return row_length(layer) // int(layer.attrs.get("groups", 1))
 
 
-def _improved(weights: Weights, rows: LayerRows, corrected: bool) -> tuple[Array, Array] | None:
-    """Rounded weights and their bias correction, if they beat the nearest on the held-out rows."""
-    shape, scale = weights.values.shape, weights.scale.reshape(-1, 1)
-    length = weights.values[0].size
+def _improved(weights: Weights, rows: LayerRows, corrected: bool) -> Rounding | None:
+    """New codes, if they beat the nearest on the held-out rows."""
+    shape, scale = weights.stored.shape, weights.scale.reshape(-1, 1)
+    length = weights.stored[0].size
     groups = rows.fitting.shape[1] // length
     mean = rows.fitting.mean(0) if corrected else np.zeros(groups * length, np.float32)
-    fitting, held_out = ((x - mean).reshape(len(x), groups, length).swapaxes(0, 1) for x in rows)
+    parts = rows.fitting, rows.held_out
+    for part in parts if corrected else ():
+        part -= mean
+    fitting, held_out = (x.reshape(len(x), groups, length).swapaxes(0, 1) for x in parts)
     steps = (weights.values.reshape(shape[0], length) * (1 / scale)).reshape(groups, -1, length)
     codes = round_with_feedback(steps, fitting, weights.limit)
+    # Some hundreds of filters show the gain as well as thousands do.
+    judged = slice(None, None, -(-steps.shape[1] // _JUDGED_FILTERS))
+    units = np.broadcast_to(scale, (shape[0], 1)).reshape(groups, -1, 1).astype(np.float64)
 
-    def response(x: Array, rounded: Array) -> Array:
+    def response(x: Array, rounded: Array, filters: slice) -> Array:
         """The error of each output channel, for each row."""
-        errors = (rounded.reshape(steps.shape) - steps) @ x.swapaxes(1, 2)
-        return np.asarray(errors.reshape(shape[0], -1) * scale.astype(np.float64))
+        errors = (rounded[:, filters] - steps[:, filters]) @ x.swapaxes(1, 2)
+        return np.asarray(errors * units[:, filters])
 
-    new, old = (np.square(response(held_out, q)).sum() for q in (codes, round_weights(*weights)))
+    nearest = weights.codes().reshape(steps.shape)
+    new, old = (np.square(response(held_out, q, judged)).sum() for q in (codes, nearest))
     if not new < _WORTHWHILE * old:
         return None
-    rounded = (codes.reshape(shape[0], length) * scale).reshape(shape)
-    return rounded, -response(mean.reshape(groups, 1, length), codes)
+    correction = -response(mean.reshape(groups, 1, length), codes, slice(None))
+    return Rounding(codes.astype(np.int8, order="C").reshape(shape), correction)
 
 
 def round_with_feedback(steps: Array, rows: Array, limit: int) -> Array:
@@ -118,18 +143,15 @@ def _reordered(matrices: Array, order: Array) -> Array:
 def _feedback(rows: Array) -> tuple[Array, Array]:
     """Inputs from weakest to strongest, and how much each takes of each stronger one's error."""
     _, count, length = rows.shape
-    moments = _second_moments(rows)
+    moments = rows.swapaxes(1, 2) @ rows
     diagonal = np.einsum("gii->gi", moments)  # a view
     diagonal *= 1 + _SHRINKAGE * length / count
     diagonal += _DAMPING * diagonal.mean(1, keepdims=True) + np.finfo(np.float32).tiny
     order = np.argsort(diagonal, kind="stable")
-    lower = np.linalg.cholesky(_reordered(_reordered(moments, order).swapaxes(1, 2), order))
-    feedback = lower.swapaxes(1, 2) / np.einsum("gii->gi", lower)[..., None]
-    return order, np.ascontiguousarray(feedback, np.float32)
-
-
-def _second_moments(rows: Array) -> Array:
-    return np.asarray(rows.swapaxes(1, 2) @ rows, np.float64)
+    ordered = [each.take(by, 0).take(by, 1) for each, by in zip(moments, order, strict=True)]
+    lower = np.linalg.cholesky(np.array(ordered, np.float64))
+    feedback = lower.astype(np.float32) / np.einsum("gii->gi", lower).astype(np.float32)[:, None]
+    return order, np.ascontiguousarray(feedback.swapaxes(1, 2))
 
 
 def _round_in_turn(steps: Array, feedback: Array, limit: int) -> Array:

@@ -14,13 +14,12 @@ from relayq.ir.rewriting import specialize_attr
 from relayq.ops.windows import window_axes
 from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.profile import Sample
-from relayq.passes.quantization.running import Compiler, input_sizes, show
+from relayq.passes.quantization.running import Compiler, input_sizes
+from relayq.passes.quantization.sweep import Sweep, weight_bytes
 
-# Layers whose rows would not fit this together wait for another run over the samples.
-_BYTES = 192 << 20
+# Layers whose rows would not fit this together wait for another part of the sweep.
+_BYTES = 128 << 20
 _VALUE_BYTES = 2
-# A larger model gets fewer rows, so that the time stays linear in its size.
-_MOST_RUNS = 6
 _ODD_SHARE = 1 / 2
 _HELD_OUT_SHARE = 1 / 6
 _FEWEST_HELD_OUT = 16
@@ -29,10 +28,12 @@ _LARGEST = 2.0**40
 
 
 class LayerRows(NamedTuple):
-    """Each array is (rows, channels * taps), in the order of a flattened weight."""
+    """Rows are of channels * taps values, in the order of a flattened weight."""
 
     fitting: Array
     held_out: Array  # from the last samples, which `fitting` does not draw on
+    # The least and greatest value of each channel, drawn or not: a few rows miss the rare peaks.
+    ends: Array
 
 
 def has_rows(layer: Node) -> bool:
@@ -47,34 +48,39 @@ def draw_rows(
     function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample], compiler: Compiler
 ) -> Iterator[tuple[Node, LayerRows]]:
     """Up to the wanted number of rows for each layer of a float function that has enough."""
-    total = sum(_VALUE_BYTES * count * row_length(layer) for layer, count in wanted.items())
-    share = min(_MOST_RUNS * _BYTES / max(total, 1), 1)
+    sweep = Sweep(function, [sample.inputs for sample in samples], compiler)
     batch: dict[Node, int] = {}
     used = 0
     for layer, count in wanted.items() if samples else ():
-        size = _VALUE_BYTES * int(count * share) * row_length(layer)
+        size = max(_VALUE_BYTES * count * row_length(layer), weight_bytes(layer.inputs))
         if batch and used + size > _BYTES:
-            yield from _draw(function, batch, samples, compiler)
+            yield from _draw(sweep, function, batch, samples)
             batch, used = {}, 0
-        batch[layer] = int(count * share)
+        batch[layer] = count
         used += size
     if batch:
-        yield from _draw(function, batch, samples, compiler)
+        yield from _draw(sweep, function, batch, samples)
 
 
 def _draw(
-    function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample], compiler: Compiler
+    sweep: Sweep, function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample]
 ) -> Iterator[tuple[Node, LayerRows]]:
     drawn: dict[Node, list[Array]] = {layer: [] for layer in wanted}
-    rng = np.random.default_rng(0)
-    data = [layer.inputs[0] for layer in wanted]
-    for sample, values in zip(samples, show(function, data, samples, compiler), strict=True):
+    # A generator for each layer, so that its rows do not depend on which others are wanted.
+    generators = {layer: np.random.default_rng(0) for layer in wanted}
+    ends: dict[Node, list[Array]] = {layer: [] for layer in wanted}
+    shown = sweep.show([layer.inputs[0] for layer in wanted])
+    for sample, values in zip(samples, shown, strict=True):
         sizes = input_sizes(function.params, sample.inputs)
         for layer, count in wanted.items():
             x, each = values[layer.inputs[0]], math.ceil(count / len(samples))
-            if x.size and layer.op is ops.conv:
-                drawn[layer].append(_packed(_windows(layer, x, sizes, each, rng)))
-            elif x.size:
+            if not x.size:
+                continue
+            rng = generators[layer]
+            ends[layer].append(_channel_ends(np.moveaxis(x, channel_axis(layer), -1)))
+            if layer.op is ops.conv:
+                drawn[layer].append(_windows(layer, x, sizes, each, rng))
+            else:
                 drawn[layer].append(_packed(_telling_rows(x.reshape(-1, x.shape[-1]), each, rng)))
     for layer in wanted:
         if parts := drawn.pop(layer):
@@ -82,7 +88,15 @@ def _draw(
             ordinary = np.maximum(rows.max(1), -rows.min(1)) < _LARGEST
             rows = rows if ordinary.all() else rows[ordinary]
             if (held_out := int(len(rows) * _HELD_OUT_SHARE)) >= _FEWEST_HELD_OUT:
-                yield layer, LayerRows(rows[:-held_out], rows[-held_out:])
+                widest = _channel_ends(np.array(ends[layer]))
+                yield layer, LayerRows(rows[:-held_out], rows[-held_out:], widest)
+
+
+def _channel_ends(channels_last: Array) -> Array:
+    x = channels_last.reshape(-1, channels_last.shape[-1])
+    ends = np.stack([x.min(0), x.max(0)])
+    is_ordinary = (np.abs(ends) < _LARGEST).all()
+    return ends if is_ordinary else _channel_ends(np.where(np.abs(x) < _LARGEST, x, 0))
 
 
 def _packed(rows: Array) -> Array:
@@ -114,11 +128,11 @@ def _choose(available: int, count: int, rng: np.random.Generator) -> Array:
 def _windows(
     layer: Node, x: Array, sizes: Mapping[str, int], count: int, rng: np.random.Generator
 ) -> Array:
-    """What a convolution's filters meet at some of its positions, padding included."""
-    attrs = {key: specialize_attr(value, sizes) for key, value in layer.attrs.items()}
+    """What a convolution's filters meet at some of its positions, padding included, packed."""
+    attrs = {**layer.attrs, "padding": specialize_attr(layer.attrs["padding"], sizes)}
     axes = window_axes(layer.inputs[1].shape[2:], **attrs)
     if not all(isinstance(end, int) for axis in axes for end in (axis.before, axis.after)):
-        return np.zeros((0, row_length(layer)), np.float32)  # its padding depends on values
+        return np.zeros((0, row_length(layer)), np.uint16)  # its padding depends on values
     x = np.moveaxis(x, channel_axis(layer), 1)
     counts = (len(x), *fixed(a.positions(n) for a, n in zip(axes, x.shape[2:], strict=True)))
     batch, *positions = np.unravel_index(_choose(math.prod(counts), count, rng), counts)
@@ -127,7 +141,7 @@ def _windows(
     for axis, size, position, tap in zip(axes, x.shape[2:], positions, taps, strict=True):
         place = position[:, None] * axis.stride + tap * axis.dilation - fixed([axis.before])[0]
         inside &= (place >= 0) & (place < size)
-        places.append(place.clip(0, size - 1))
-    met: Array = np.moveaxis(x, 1, -1)[(batch[:, None], *places)]  # (rows, taps, channels)
+        places.append(np.minimum(np.maximum(place, 0), size - 1))
+    met = _packed(np.moveaxis(x, 1, -1)[(batch[:, None], *places)])  # (rows, taps, channels)
     met[~inside] = 0
     return met.swapaxes(1, 2).reshape(len(batch), row_length(layer))

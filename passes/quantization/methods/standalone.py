@@ -6,14 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from relayq.errors import Error
-from relayq.ir import Function, IRModule, Node, require_module
+from relayq.ir import Function, IRModule, require_module
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.annotation.annotate import Choices, Plan, require_float
 from relayq.passes.quantization.annotation.selection import skipped_nodes
 from relayq.passes.quantization.config import current_qconfig
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.methods.balancing import balance, equalizable, smoothable
-from relayq.passes.quantization.methods.error_feedback import with_error_feedback
+from relayq.passes.quantization.methods.balancing import (
+    Group,
+    balanced,
+    best_balances,
+    equalizable,
+    smoothable,
+)
+from relayq.passes.quantization.methods.error_feedback import ErrorFeedback
 from relayq.passes.quantization.profiling.observe import observe, rebatched
 from relayq.passes.quantization.profiling.profile import Profile, Sample
 from relayq.passes.quantization.running import Compiler
@@ -43,24 +49,24 @@ class _Balancing(_Measuring):
     def __call__(self, mod: IRModule) -> IRModule:
         mod = name_layers(require_float(mod))
         plan = Plan(mod.main, self.config, Choices(skipped_nodes(mod.main, self.config)))
-        balanced = balance(plan, self._groups(plan), self._samples(mod.main), self.compiler)
-        return balanced.recorded_in(mod.with_main(balanced.function))
+        balances = best_balances(plan, self._groups(plan), self._samples(mod.main), self.compiler)
+        return balanced(mod, balances).mod
 
-    def _groups(self, plan: Plan) -> Sequence[Sequence[Node]]:
+    def _groups(self, plan: Plan) -> Sequence[Group]:
         raise NotImplementedError
 
 
 class Smooth(_Balancing):
     """In a float module, even out the inputs of dense layers that will get a scale for each row."""
 
-    def _groups(self, plan: Plan) -> Sequence[Sequence[Node]]:
+    def _groups(self, plan: Plan) -> Sequence[Group]:
         return smoothable(plan)
 
 
 class Equalize(_Balancing):
     """In a float module, even out the channels that pass between layers with static scales."""
 
-    def _groups(self, plan: Plan) -> Sequence[Sequence[Node]]:
+    def _groups(self, plan: Plan) -> Sequence[Group]:
         return equalizable(plan)
 
 
@@ -71,5 +77,6 @@ class RoundWeights(_Measuring):
         main = require_module(mod).main
         if not any(map(markers.weights_of, main.nodes)):
             raise Error("RoundWeights needs marked weights: run it between Calibrate and Realize")
-        samples = self._samples(markers.strip(main)[0])
-        return mod.with_main(with_error_feedback(main, samples, self.compiler))
+        function = markers.strip(main)[0]
+        feedback = ErrorFeedback(function, self._samples(function), self.compiler)
+        return mod.with_main(feedback.applied(main, feedback.roundings(main)))

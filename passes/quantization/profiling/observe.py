@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from relayq import ops
 from relayq.errors import Error
-from relayq.ir import Array, Function, Node, TensorType, walk
+from relayq.ir import Array, Function, Node, TensorType
 from relayq.ops.interpreter import bind_sizes
 from relayq.passes.quantization.annotation.annotate import Choices, Plan
 from relayq.passes.quantization.config import QConfig
-from relayq.passes.quantization.layers import channel_axis, is_layer
+from relayq.passes.quantization.judged import judged_tensors
+from relayq.passes.quantization.layers import channel_axis, count, is_layer
 from relayq.passes.quantization.profiling.dataset import batches
 from relayq.passes.quantization.profiling.profile import (
     Profile,
@@ -23,37 +26,22 @@ from relayq.passes.quantization.profiling.profile import (
     largest_sizes,
     tensor_keys,
 )
-from relayq.passes.quantization.profiling.statistics import Statistics
-from relayq.passes.quantization.running import Compiler, Runner, Splitter, input_sizes
-from relayq.passes.quantization.traits import is_elementwise, is_float32
+from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
+from relayq.passes.quantization.running import (
+    Compiler,
+    Runner,
+    Splitter,
+    image_tensors,
+    input_sizes,
+    showing,
+)
+from relayq.passes.quantization.traits import is_float32
 from relayq.runtime.feeds import Signature
 
 # Small tensors wait and are counted together, which saves most of NumPy's cost for each call.
 _WAITING_BYTES = 32 << 20
 _WAITING_CALLS = 256
-
-
-def judged_tensors(function: Function) -> list[Node]:
-    """The tensors by which accuracy is measured: the float outputs.
-
-    Past a final choice such as top-k, two near-ties that swap would look like ruin, so what
-    the choice reads is judged in place of what follows from it.
-    """
-    before_layers = set(walk(filter(is_layer, function.nodes)))
-    after_layer: set[Node] = set()
-    chosen: set[Node] = set()
-    judged = list(function.outputs)
-    for node in function.nodes:
-        if is_layer(node) or not after_layer.isdisjoint(node.inputs):
-            after_layer.add(node)
-        results = [node.type] if isinstance(node.type, TensorType) else node.type
-        picks = any("int" in result.dtype for result in results) and not is_elementwise(node)
-        picks = picks and node not in before_layers and not after_layer.isdisjoint(node.inputs)
-        if picks or not chosen.isdisjoint(node.inputs):
-            chosen.add(node)
-            judged += [operand for operand in node.inputs if operand in after_layer]
-    floats = (n for n in judged if isinstance(n.type, TensorType) and n.dtype.startswith("float"))
-    return [node for node in dict.fromkeys(floats) if node not in chosen]
+_LARGE_TENSOR = 1 << 15
 
 
 def tensors_to_profile(function: Function) -> list[Node]:
@@ -75,14 +63,21 @@ def observe(
 
     Histograms take most of the time, and `ranges_only` leaves them empty.
     """
-    profile = Observer(function, tensors, compiler).gather(batches(dataset, function), ranges_only)
+    profile = Observer(function, tensors, compiler, ranges_only).gather(batches(dataset, function))
     return require_numbers(profile, function)
 
 
 class Observer:
     """A function compiled to show its inner tensors."""
 
-    def __init__(self, function: Function, tensors: Iterable[Node], compiler: Compiler) -> None:
+    def __init__(
+        self,
+        function: Function,
+        tensors: Iterable[Node],
+        compiler: Compiler,
+        ranges_only: bool = False,
+    ) -> None:
+        self._ranges_only = ranges_only
         self._params, self._fingerprint = function.params, fingerprint(function)
         self._keys, self._judged = tensor_keys(function), judged_tensors(function)
         axes: dict[Node, set[int]] = {node: set() for node in (*function.params, *tensors)}
@@ -95,12 +90,13 @@ class Observer:
         self._axes = {x: found for x, found in axes.items() if is_float32(x) and x in self._keys}
         wanted = dict.fromkeys([*self._judged, *self._axes])
         self._computed = [node for node in wanted if node not in function.params]
-        showing = Function(function.params, self._computed)
-        self._run: Runner = compiler(showing) if self._computed else lambda arrays: []
+        summarised = self._axes.keys() - set(self._judged) if ranges_only else ()
+        self._run = _summarising(function, self._computed, summarised, compiler)
         self._splitter = Splitter(function, self._run)
 
-    def gather(self, checked_batches: Iterable[list[Array]], ranges_only: bool = False) -> Profile:
-        tally = _Tally({self._keys[node]: found for node, found in self._axes.items()}, ranges_only)
+    def gather(self, checked_batches: Iterable[list[Array]]) -> Profile:
+        axes = {self._keys[node]: found for node, found in self._axes.items()}
+        tally = _Tally(axes, self._ranges_only)
         nodes = (*self._params, *self._computed)
         sizes: dict[str, int] = {}
         samples: dict[bytes, Sample] = {}
@@ -126,6 +122,42 @@ class Observer:
                 yield whole, self._run(whole)
                 return
             yield inputs, results
+
+
+def _summarising(
+    function: Function, tensors: Sequence[Node], summarised: Container[Node], compiler: Compiler
+) -> Runner:
+    """Gives the tensors, but of large `summarised` ones only the extremes of each row.
+
+    Kernels find those while the tensor is in cache. A mask or a NaN would hide a row's ordinary
+    extremes, so from the first of them on, the tensors come whole.
+    """
+    whole = functools.cache(lambda: showing(function, tensors, compiler))
+    images = image_tensors(function)
+    large = {x for x in tensors if x in summarised and count(x.tensor.size, {}) >= _LARGE_TENSOR}
+    if not large:
+        return whole()
+
+    def extremes(x: Node) -> Node:
+        axes = (1, x.rank - 1) if x in images else (x.rank - 1,)
+        return ops.concatenate(
+            ops.reduce_min(x, axes=axes), ops.reduce_max(x, axes=axes), axis=axes[0]
+        )
+
+    outputs = [extremes(x) if x in large else x for x in tensors]
+    brief: Runner | None = compiler(Function(function.params, outputs))
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        nonlocal brief
+        if brief is not None:
+            results = brief(arrays)
+            ends = [value.ravel() for x, value in zip(tensors, results, strict=True) if x in large]
+            if (np.abs(np.concatenate(ends)) < HUGE).all():
+                return results
+            brief = None
+        return whole()(arrays)
+
+    return run
 
 
 def require_numbers(profile: Profile, function: Function) -> Profile:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -12,9 +11,8 @@ from relayq.ir import Array
 
 # Values this large are masks, such as `finfo.min`. Like NaN and infinity, they set no range.
 HUGE = 2.0**120
-_HIGH_HALF = int(sys.byteorder == "little")
 _SIGN = 1 << 15
-_CHUNK = 1 << 17  # elements at a time, so that the passes over them stay in cache
+_CHUNK = 1 << 16  # elements at a time, so that the passes over them stay in cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,22 +36,23 @@ class Statistics:
         values: Array, channel_axes: Collection[int] = (), range_only: bool = False
     ) -> Statistics:
         """Axis 0 of `values` runs over samples; `channel_axes` count within one sample."""
-        flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+        flat = np.asarray(values, np.float32).ravel("K")
         low, high = float(flat.min(initial=np.inf)), float(flat.max(initial=-np.inf))
         if not (low > -HUGE and high < HUGE):
             ordinary = np.abs(values) < HUGE
             flat, values = values[ordinary], np.where(ordinary, values, 0)
             low, high = float(flat.min(initial=np.inf)), float(flat.max(initial=-np.inf))
         if range_only:
-            return Statistics(low, high, *_count(flat[:0]), {}, values.size)
+            return Statistics(
+                low, high, np.zeros(0, np.uint16), np.zeros(0, np.int64), {}, values.size
+            )
         sums = {axis: _channel_sums(values, axis + 1) for axis in channel_axes}
         return Statistics(low, high, *_count(flat), sums, values.size)
 
     def merge(self, other: Statistics) -> Statistics:
-        bins = np.union1d(self.bins, other.bins)
-        counts = np.zeros(len(bins), np.int64)
-        for part in (self, other):
-            counts[np.searchsorted(bins, part.bins)] += part.counts
+        bins = np.concatenate([self.bins, other.bins])
+        order = np.argsort(bins, kind="stable")
+        bins, counts = _runs(bins[order], np.concatenate([self.counts, other.counts])[order])
         sums = {axis: total + other.channel_sums[axis] for axis, total in self.channel_sums.items()}
         low, high = min(self.low, other.low), max(self.high, other.high)
         pins = [end for part in (self, other) for end in part.pinned or ()]
@@ -78,19 +77,28 @@ class Statistics:
 
 
 def _count(flat: Array) -> tuple[Array, Array]:
-    keys = flat.view(np.uint16)[_HIGH_HALF::2]
-    if len(keys) < _CHUNK // 8:
-        return np.unique(keys, return_counts=True)
-    counts = np.zeros(1 << 16, np.int64)
-    for start in range(0, len(keys), _CHUNK):
-        part = np.bincount(keys[start : start + _CHUNK])
+    bits = flat.view(np.uint32)
+    if len(bits) < _CHUNK // 4:
+        return np.unique((bits >> 16).astype(np.uint16), return_counts=True)
+    counts, keys = np.zeros(1 << 16, np.int64), np.empty(_CHUNK, np.intp)
+    for start in range(0, len(bits), _CHUNK):
+        chunk = bits[start : start + _CHUNK]
+        part = np.bincount(np.right_shift(chunk, 16, out=keys[: len(chunk)]))
         counts[: len(part)] += part
-    bins = np.flatnonzero(counts)
+    bins = np.flatnonzero(counts > 0)
     return bins.astype(np.uint16), counts[bins]
 
 
+def _runs(ascending: Array, counts: Array) -> tuple[Array, Array]:
+    """Each distinct bin, with the sum of its counts."""
+    is_first = np.ones(len(ascending), bool)
+    is_first[1:] = ascending[1:] != ascending[:-1]
+    return ascending[is_first], np.add.reduceat(counts, np.flatnonzero(is_first))
+
+
 def _channel_sums(values: Array, axis: int) -> Array:
-    """Each sample is summed alone, so that the total does not depend on their grouping."""
-    others = tuple(index for index in range(1, values.ndim) if index != axis)
+    """Each sample is summed alone and in one layout, so that their grouping changes no bit."""
+    channels_last = np.ascontiguousarray(np.moveaxis(values, axis, -1))
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(np.nan_to_num(values.sum(others)).sum(0, np.float64))
+        sums = channels_last.sum(tuple(range(1, values.ndim - 1)))
+        return np.asarray(np.nan_to_num(sums).sum(0, np.float64))

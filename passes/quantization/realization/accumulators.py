@@ -14,7 +14,8 @@ from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.realization.values import Accumulator, Codes, Rows
-from relayq.passes.quantization.scales import power2_above, round_weights
+from relayq.passes.quantization.scales import power2_above
+from relayq.passes.simplification.matching import constant
 
 
 class Rounded(NamedTuple):
@@ -27,7 +28,7 @@ class Rounded(NamedTuple):
 
 
 def by_channel(accumulator: Accumulator, values: Any) -> Array:
-    return np.broadcast_to(np.ravel(values), len(accumulator.weights.values)).astype(np.float64)
+    return np.broadcast_to(np.ravel(values), len(accumulator.weights.stored)).astype(np.float64)
 
 
 def for_all_channels(accumulator: Accumulator, values: Array, combine: Any) -> Array:
@@ -47,7 +48,7 @@ def round_to_fit(accumulator: Accumulator, scale: Any, config: QConfig) -> Round
     while True:
         scale = power2_above(scale) if config.power2_weights else scale
         scale = scale.astype(np.float32).astype(np.float64)
-        codes = round_weights(weights.values, scale, weights.limit)
+        codes = weights.codes(scale)
         if isinstance(data, Codes):
             low, high = accumulator_bounds(codes, data.grid.zero_point)
         else:  # any zero point may come
@@ -66,7 +67,10 @@ def integer_layer(accumulator: Accumulator, rounded: Rounded, bias: Array | None
     attrs = {**layer.attrs, "weight_scale": freeze(scale), "zero_point": 0}
     if isinstance(data, Codes):
         attrs.update(zero_point=data.grid.zero_point, input_scale=data.grid.scale)
-    operands = (data.node if isinstance(data, Codes) else data.codes, const(rounded.codes))
+    operands = (
+        data.node if isinstance(data, Codes) else data.codes,
+        constant(rounded.codes, "int8"),
+    )
     total = Node(qnn.FORMS[layer.op], operands, attrs, origin=layer.origin)
     if isinstance(data, Rows):
         column_sums = channel_constant(

@@ -29,7 +29,7 @@ from relayq.passes.quantization.realization.values import (
     Value,
 )
 from relayq.passes.quantization.registry import Registry
-from relayq.passes.quantization.scales import Grid, power2_above, round_weights
+from relayq.passes.quantization.scales import Grid, power2_above
 
 _MOST_TERMS = 4
 # Where every rescale is a shift, a constant factor is an integer of this many bits.
@@ -83,11 +83,9 @@ def _recurrence(node: Node, inputs: Sequence[Value], context: Context) -> Value 
     if weights is None:
         return None
     gates, _, *others = map(context.as_float, node.inputs)
-    scale = np.broadcast_to(weights.scale.ravel(), len(weights.values))
+    scale = np.broadcast_to(weights.scale.ravel(), len(weights.stored))
     form = recurrent.INTEGER_FORMS[node.op]
-    return form(
-        gates, const(round_weights(*weights)), *others, **node.attrs, weight_scale=scale.copy()
-    )
+    return form(gates, const(weights.codes()), *others, **node.attrs, weight_scale=scale.copy())
 
 
 @realize_rule(Role.SAME_SCALE)
@@ -119,7 +117,7 @@ def _take(node: Node, inputs: Sequence[Value], context: Context) -> Value | None
     if table is None or node.attrs["axis"] != 0:
         return _move(node, inputs, context)
     indices = context.as_float(node.inputs[1])
-    codes, scale = const(round_weights(*table)), const(table.scale)
+    codes, scale = const(table.codes()), const(table.scale)
     scale = ops.take(scale, indices, axis=0) if table.scale.ndim else scale
     return qnn.dequantize(ops.take(codes, indices, axis=0), scale)
 

@@ -23,6 +23,7 @@ from relayq.ir import Array, IRModule, Node, Origin, verify
 from relayq.ir.types import FLOATS, require
 from relayq.passes.quantization.attributes import SOURCE_SCALES
 from relayq.passes.quantization.imported import realize_given_scales
+from relayq.passes.quantization.source_units import with_source_scales
 
 
 def import_model(
@@ -66,21 +67,20 @@ def import_model(
         outputs |= {name: node for name, node in state.outputs.items() if node not in present}
     function, params = builder.finish(inputs, list(outputs.values()), outputs)
     mod, params = realize_given_scales(verify(IRModule.from_expr(function)), params)
-    return mod.with_attrs(**_source_scales(source.model)), params
+    return with_source_scales(mod, _source_scales(source.model)), params
 
 
-def _source_scales(model: onnx.ModelProto) -> dict[str, Any]:
+def _source_scales(model: onnx.ModelProto) -> list[tuple[str, Array, Array | float]]:
     """What our exporter notes of equalized layers. It changes what is shown, and no result."""
     key = f"relayq.{SOURCE_SCALES}"
     text = next((entry.value for entry in model.metadata_props if entry.key == key), "{}")
     try:
-        scales = [
+        return [
             (name, np.array(w, np.float32), x if isinstance(x, float) else np.array(x, np.float32))
             for name, (w, x) in json.loads(text).items()
         ]
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as problem:
         raise Error(f"the model's metadata {key!r} is damaged: {problem}") from None
-    return {SOURCE_SCALES: scales} if scales else {}
 
 
 def _as_declared(info: ValueInfoProto, value: Value, scope: Scope) -> Node:
