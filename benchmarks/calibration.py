@@ -1,26 +1,31 @@
-"""Print what calibration costs beside NNCF, and how accuracy grows with the amount of data.
+"""Print what calibration costs beside NNCF, what its options give, and how much data is enough.
 
 Each time is taken in a fresh process, once the kernel cache is warm, and counts the import of the
 model. Peak memory is that of the whole process.
 """
 
-import resource
 import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
 import relayq
-from benchmarks import arguments, peers, scores, table, workloads, zoo
+from benchmarks import arguments, fresh, measure, peers, scores, table, workloads, zoo
 from benchmarks.contenders import runner
 from benchmarks.workloads import Feed
 
 _NNCF = "NNCF"
 _COUNTS = (1, 8, 64, 256)
+_METHODS = ("max", "auto", _NNCF)
+_OPTIONS: dict[str, dict[str, str]] = {
+    "max": {"calibrate_mode": "max"},
+    "auto": {},
+    "power2": {"weight_scale": "power2"},
+}
+_ROUNDS = 15
 
 
 def cost(source: Path, feeds: Sequence[Feed], method: str) -> tuple[float, float]:
@@ -34,33 +39,45 @@ def cost(source: Path, feeds: Sequence[Feed], method: str) -> tuple[float, float
             peers.nncf_quantized(source, feeds)
     else:
         relayq.quantize(*relayq.frontend.from_onnx(source), feeds, calibrate_mode=method)
-    return time.perf_counter() - start, _peak_bytes() / 1e9
+    return time.perf_counter() - start, fresh.peak_bytes() / 1e9
 
 
-def _peak_bytes() -> int:
-    status = Path("/proc/self/status")
-    if status.exists():  # on Linux, getrusage would count the parent's peak too
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def cost_rows(name: str, data: Path) -> list[list[str]]:
+def cost_rows(name: str, data: Path, methods: Sequence[str]) -> list[list[str]]:
     source, feeds = zoo.model_path(name, data), workloads.load(name, data, samples=0).calibration
     rows = []
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
-
-        def row(method: str) -> list[str]:
-            seconds, peak = fresh.submit(cost, source, feeds, method).result()
-            return [name, method, f"{seconds:.1f}", f"{peak:.2f}"]
-
-        for mode in ("max", "auto"):
-            row(mode)  # warms the kernel cache
-            rows.append(row(mode))
+    for method in methods:
         try:
-            rows.append(row(_NNCF))
-        except (ImportError, RuntimeError) as problem:  # it is absent, or cannot take the model
+            seconds, peak = fresh.call(cost, source, feeds, method)
+        except (ImportError, RuntimeError) as problem:  # NNCF is absent, or cannot take the model
+            if method != _NNCF:
+                raise
             print(f"NNCF failed: {problem!r}", file=sys.stderr)
+        else:
+            rows.append([name, method, f"{seconds:.1f}", f"{peak:.2f}"])
     return rows
+
+
+def option_rows(name: str, data: Path, samples: int) -> list[list[str]]:
+    workload = workloads.load(name, data, samples)
+    mod, params = relayq.frontend.from_onnx(zoo.model_path(name, data))
+    floats = workload.outputs(runner(relayq.build(mod, params)))
+    qmods = {
+        label: relayq.quantize(mod, params, workload.calibration, **options)
+        for label, options in _OPTIONS.items()
+    }
+    runners = {label: runner(relayq.build(qmod, threads=1)) for label, qmod in qmods.items()}
+    times = measure.latencies_ms(runners, workload.calibration[0], _ROUNDS)
+    return [
+        [
+            name,
+            label,
+            f"{scores.worst_sqnr_db(floats, workload.outputs(run)):.1f}",
+            f"{scores.percent_in_int8(relayq.layers(qmods[label])):.1f}",
+            f"{times[label]:.2f}",
+            f"{times[label] / times['max']:.2f}",
+        ]
+        for label, run in runners.items()
+    ]
 
 
 def accuracy_rows(name: str, data: Path, samples: int) -> list[list[str]]:
@@ -95,22 +112,35 @@ def print_table(header: str, names: Sequence[str], rows: Callable[[str], list[li
 
 def main() -> int:
     parser = arguments.parser("benchmarks.calibration", __doc__, zoo.REFERENCE)
-    parser.add_argument("--only", choices=("cost", "accuracy"), help="print one of the two tables")
+    parser.add_argument("--only", choices=("cost", "options", "accuracy"), help="print one table")
+    parser.add_argument(
+        "--methods", nargs="+", choices=_METHODS, default=_METHODS, help="the rows of the first"
+    )
     parser.add_argument(
         "--samples", type=arguments.at_least(1), default=100, metavar="N",
         help="how many samples to score on (default: 100)",
     )  # fmt: skip
     args = parser.parse_args()
     print(table.machine(["relayq", "numpy", "nncf"]), end="\n\n")
-    measured = []
-    if args.only != "accuracy":
-        header = table.header(["Model", "Method"], ["Time, s", "Peak memory, GB"])
-        measured.append(print_table(header, args.names, lambda name: cost_rows(name, args.data)))
-    if args.only != "cost":
-        header = table.header(["Model"], [f"SQNR from {count}, dB" for count in _COUNTS])
-        measured.append(
-            print_table(header, args.names, lambda n: accuracy_rows(n, args.data, args.samples))
-        )
+    tables = {
+        "cost": (
+            table.header(["Model", "Method"], ["Time, s", "Peak memory, GB"]),
+            lambda name: cost_rows(name, args.data, args.methods),
+        ),
+        "options": (
+            table.header(["Model", "Options"], ["SQNR, dB", "Int8, %", "1 thread, ms", "Over max"]),
+            lambda name: option_rows(name, args.data, args.samples),
+        ),
+        "accuracy": (
+            table.header(["Model"], [f"SQNR from {count}, dB" for count in _COUNTS]),
+            lambda name: accuracy_rows(name, args.data, args.samples),
+        ),
+    }
+    measured = [
+        print_table(header, args.names, rows)
+        for title, (header, rows) in tables.items()
+        if args.only in (None, title)
+    ]
     return 0 if all(measured) else 1
 
 
