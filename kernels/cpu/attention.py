@@ -23,7 +23,8 @@ from relayq.kernels.cpu import gemm
 from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Variable
 from relayq.kernels.cpu.copy import copy_launches
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
-from relayq.kernels.cpu.halves import FLOAT, HALF, HalvesCode, halves_launches
+from relayq.kernels.cpu.halves import HalvesCode, halves_launches
+from relayq.kernels.cpu.isa import FLOAT, HALF
 from relayq.kernels.cpu.kernel import Code, Kernel
 from relayq.kernels.cpu.sweeps import Combine, load_vectors
 from relayq.kernels.cpu.vector_math import LOG_OF_ZERO, VectorMath
@@ -185,16 +186,12 @@ class _Attention:
         vectors: int,
         count: Value | None,
     ) -> list[list[Value]]:
-        v, lanes = self.v, self.v.isa.lanes
-        dtype, dot = ("int32", v.isa.dot_halves) if self.code.in_halves else ("float32", v.isa.dot)
-        totals = [[Variable(v.constant(0, dtype, lanes)) for _ in range(vectors)] for _ in left]
-        with v.loop(0, depth) as k:
-            step = load_vectors(v, right.at(self.piece.outer, k), dtype, column, vectors, count)
-            for row, address in zip(totals, left, strict=True):
-                inputs = v.load(address + k * FLOAT, dtype).splat(lanes)
-                for total, vector in zip(row, step, strict=True):
-                    total.value = dot(total.value, inputs, vector)
-        return [[total.value.cast("float32") for total in row] for row in totals]
+        def step(k: Value) -> Pointer:
+            return right.at(self.piece.outer, k) + column * FLOAT
+
+        dtype = "int16" if self.code.in_halves else "float32"
+        tile = gemm.product(self.v, dtype, left, step, depth, vectors, count)
+        return [[total.cast("float32") for total in row] for row in tile]
 
 
 def _folded(rows: list[Variable], combine: Combine) -> list[Value]:

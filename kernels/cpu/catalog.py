@@ -7,6 +7,7 @@ from relayq.kernels.cpu.conv import Conv, ConvTranspose
 from relayq.kernels.cpu.dense import Dense, MatMul
 from relayq.kernels.cpu.depthwise import Depthwise
 from relayq.kernels.cpu.elementwise import Elementwise
+from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.pool import Pool
 from relayq.kernels.cpu.recurrent import Recurrent
@@ -14,11 +15,13 @@ from relayq.kernels.cpu.reduce import Reduce
 from relayq.kernels.cpu.row_codes import QuantizeRows
 from relayq.kernels.cpu.rows import Rowwise
 from relayq.kernels.cpu.take import Take
+from relayq.kernels.cpu.winograd import Winograd
 
 # The first that supports a node runs it, so special cases come before general ones.
 KERNELS: list[type[Kernel]] = [
     Dense,
     Depthwise,
+    Winograd,
     Conv,
     ConvTranspose,
     MatMul,
@@ -32,9 +35,10 @@ KERNELS: list[type[Kernel]] = [
 ]
 
 
-def kernel_for(node: Node) -> type[Kernel] | None:
+def kernel_for(node: Node, isa: Isa) -> type[Kernel] | None:
     """The kernel for a node of a fused graph, if there is one."""
     anchor = anchor_of(node)
     if anchor is None:
         return Elementwise
-    return next((k for k in KERNELS if anchor.op in k.ops and k.supports(anchor)), None)
+    able = (kind for kind in KERNELS if anchor.op in kind.ops and kind.supports(anchor))
+    return next((kind for kind in able if kind.suits(anchor, isa)), None)

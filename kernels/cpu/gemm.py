@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ from relayq.kernels.common.strided import Strided, Word
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
+from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, Piece, even_share
 from relayq.kernels.cpu.isa import DOT_BYTES, Isa
 from relayq.kernels.cpu.routes import Routes
+from relayq.kernels.cpu.sweeps import load_vectors
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
 SHORT_TILE_ROWS = 2
@@ -71,15 +72,11 @@ class _Gemm:
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
-        v, piece, height = self.v, self.piece, self.code.height
-        rest = (piece.end_row - piece.first_row) % height
-        end = (rest > SHORT_TILE_ROWS).select(piece.end_row, piece.end_row - rest)
+        v, piece = self.v, self.piece
         with v.loop(piece.first_column, piece.end_column) as index:
             panel = self._panel(index)
-            with v.loop(piece.first_row, end, height) as row:
+            for row, height in tiles(v, piece, self.code.height):
                 self._tile(panel, row, height)
-            with v.when(end < piece.end_row):
-                self._tile(panel, end, SHORT_TILE_ROWS)
 
     def _panel(self, index: Value) -> Panel:
         p, height = self.panels, self.code.height
@@ -163,6 +160,41 @@ class _Gemm:
             v.load(address + n * DOT_BYTES, self.sums, lanes, None if count is None else count - n)
             for n in range(0, self.width, lanes)
         ]
+
+
+def tiles(v: Builder, piece: Piece, height: int) -> Iterator[tuple[Value, int]]:
+    """Runs its `for` body twice: in a loop over whole tiles, and for a last, short one.
+
+    It gives the tile's first row and its height, which may reach past the piece's end.
+    """
+    rest = (piece.end_row - piece.first_row) % height
+    end = (rest > SHORT_TILE_ROWS).select(piece.end_row, piece.end_row - rest)
+    with v.loop(piece.first_row, end, height) as row:
+        yield row, height
+    with v.when(end < piece.end_row):
+        yield end, SHORT_TILE_ROWS
+
+
+def product(
+    v: Builder,
+    dtype: str,
+    left: Sequence[Value],
+    right: Callable[[Value], Value],
+    steps: Value,
+    vectors: int,
+    count: Value | None = None,
+) -> list[list[Value]]:
+    """A tile of float32, or of pairs of int16. `right` gives the address of each step's words."""
+    lanes, zero = v.isa.lanes, v.constant(0)
+    words, dot = ("int32", v.isa.dot_halves) if dtype == "int16" else (dtype, v.isa.dot)
+    totals = [[Variable(v.constant(0, words, lanes)) for _ in range(vectors)] for _ in left]
+    with v.loop(0, steps) as k:
+        step = load_vectors(v, right(k), words, zero, vectors, count)
+        for row, address in zip(totals, left, strict=True):
+            inputs = v.load(address + k * DOT_BYTES, words).splat(lanes)
+            for total, vector in zip(row, step, strict=True):
+                total.value = dot(total.value, inputs, vector)
+    return [[total.value for total in row] for row in totals]
 
 
 def add_products(

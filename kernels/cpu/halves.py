@@ -11,10 +11,10 @@ from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, fold_each
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
+from relayq.kernels.cpu.isa import FLOAT, HALF
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.runtime.views import View
 
-FLOAT, HALF = 4, 2
 _SMALLEST_SCALE = 1e-30  # the largest code over this is still a float32
 
 

@@ -13,6 +13,7 @@ from relayq.kernels.cpu.builder import Builder
 
 # Bytes that one 32-bit lane of a dot product takes from each side: four codes, or one float.
 DOT_BYTES = 4
+FLOAT, HALF = 4, 2  # the bytes of a float32 and of an int16
 
 Tiles = dict[int, int]
 
@@ -33,13 +34,16 @@ class Isa:
     # The rows of a matrix tile, by its width in vectors: as many as the registers hold.
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 5}
     byte_tiles: ClassVar[Tiles] = {1: 6, 2: 4}
+    # The vector instructions that one `dot_bytes` and one `dot_halves` take in a tile.
+    bytes_cost: ClassVar[float] = 5.5
+    halves_cost: ClassVar[float] = 2
     # `dot_bytes` takes this from every code. Packed weights add it back.
     code_offset: ClassVar[int] = 0
 
     features: tuple[str, ...]
 
     def tiles(self, dtype: str) -> Tiles:
-        return self.float_tiles if dtype == "float32" else self.byte_tiles
+        return self.byte_tiles if dtype == "uint8" else self.float_tiles
 
     @property
     def has_float16(self) -> bool:
@@ -106,6 +110,7 @@ class AvxVnni(Avx2):
     required = Avx2.required | {"avxvnni"}
     tuning = ("fast-dpwssd",)  # or it is split into a product and a sum
     byte_tiles: ClassVar[Tiles] = {1: 8, 2: 6, 3: 4}
+    bytes_cost = halves_cost = 1
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         name = f"vpdpbusd.{32 * self.lanes}"
@@ -155,6 +160,7 @@ class NeonDot(Isa):
     optional = frozenset()
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 8, 4: 6}
     byte_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 7, 4: 6}
+    bytes_cost, halves_cost = 1, 4
     code_offset = 128
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:

@@ -20,3 +20,8 @@ class Kernel(kernel.Kernel):
     def __init__(self, node: Node, isa: Isa, constants: ConstantPool) -> None:
         self.isa = isa
         super().__init__(node, constants)
+
+    @staticmethod
+    def suits(anchor: Node, isa: Isa) -> bool:
+        """Whether to run a node that it supports, on this instruction set, or to leave it."""
+        return True

@@ -10,8 +10,8 @@ from relayq.runtime.program import round_up
 def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int) -> Array:
     """(groups, columns, taps, depth) to (groups * panels, steps, width) 32-bit words.
 
-    A word is one float, or four int8 values along the depth. An int8 panel has one more step,
-    its first: `-zero_point * sum(weights)`, which is what the sums start from.
+    A word is one float, or two int16 or four int8 values along the depth. An int8 panel has one
+    more step, its first: `-zero_point * sum(weights)`, which is what the sums start from.
     """
     groups, columns, taps, depth = weights.shape
     width, per_word = vectors * isa.lanes, DOT_BYTES // weights.itemsize

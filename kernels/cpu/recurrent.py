@@ -15,7 +15,7 @@ from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.gemm import add_products
-from relayq.kernels.cpu.isa import DOT_BYTES
+from relayq.kernels.cpu.isa import DOT_BYTES, FLOAT
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.kernels.cpu.rows import Row
@@ -24,7 +24,6 @@ from relayq.ops import cells, recurrent
 from relayq.runtime.program import round_up
 from relayq.runtime.views import View
 
-FLOAT = 4
 # One sample is a single row, so only the tile's width can hide the latency of its sums.
 PANEL_VECTORS = 8
 

@@ -15,7 +15,7 @@ from relayq.kernels.common.values import Value, concatenate, fold_each
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.elementwise import ElementwiseCode
 from relayq.kernels.cpu.grid import Grid, Piece
-from relayq.kernels.cpu.isa import Isa
+from relayq.kernels.cpu.isa import FLOAT, Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.rows import Row, Rowwise, RowwiseCode
 from relayq.kernels.cpu.sweeps import sweep
@@ -24,7 +24,6 @@ from relayq.ops import qnn
 from relayq.ops.fusion import fused, fused_quantize_rows
 from relayq.runtime.views import ConstantPool, View
 
-FLOAT = 4
 # Rows are measured together, to share the folds and divisions, and then read again from cache.
 BLOCK_BYTES = 16 * 1024
 

@@ -30,7 +30,7 @@ class CpuKernels:
         self.threads = threads
 
     def kernel_for(self, node: Node) -> Callable[..., Kernel] | None:
-        kind = kernel_for(node)
+        kind = kernel_for(node, self.isa)
         return functools.partial(kind, isa=self.isa) if kind else None
 
     def has_formula(self, node: Node) -> bool:
