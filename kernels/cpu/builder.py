@@ -86,10 +86,10 @@ class Builder:
             bits = ~(self.constant(-1) << count)
             packed = self.b.trunc(bits.raw, ir.IntType(lanes))
             return Value(self.b, self.b.bitcast(packed, llvm_type("bool", lanes)), "bool")
-        return self.lane_numbers(lanes, "int32") < count.cast("int32")
+        return self.vector(range(lanes), "int32") < count.cast("int32")
 
-    def lane_numbers(self, lanes: int, dtype: str) -> Value:
-        return Value(self.b, llvm_type(dtype, lanes)(list(range(lanes))), dtype)
+    def vector(self, numbers: Sequence[float], dtype: str) -> Value:
+        return Value(self.b, llvm_type(dtype, len(numbers))(list(numbers)), dtype)
 
     def load(
         self,

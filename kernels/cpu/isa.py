@@ -31,6 +31,7 @@ class Isa:
     lanes: ClassVar[int] = 4  # 32-bit lanes in a vector register
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
+    picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
     # The rows of a matrix tile, by its width in vectors: as many as the registers hold.
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 5}
     byte_tiles: ClassVar[Tiles] = {1: 6, 2: 4}
@@ -77,6 +78,10 @@ class Isa:
             code = v.load(staged + lane, "uint8").cast("int64")
             v.store(staged + lane, v.load(table + code, "uint8"))
         return v.load(staged, "uint8", codes.lanes)
+
+    def pick_lanes(self, table: Value, indices: Value) -> Value:
+        """The float in `table` that the low bits of each index name."""
+        raise NotImplementedError
 
     def pause(self, v: Builder) -> None:
         """Tell the core that this thread is spinning."""
@@ -127,6 +132,7 @@ class Avx512Vnni(AvxVnni):
     optional = frozenset({"avx512vbmi"})
     lanes = 16
     masked_bytes = 1
+    picks_lanes = True
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 8, 4: 6}
     byte_tiles: ClassVar[Tiles] = float_tiles
 
@@ -148,6 +154,9 @@ class Avx512Vnni(AvxVnni):
         a, b, c, d = (v.load(table + start, "uint8", 64) for start in range(0, 256, 64))
         low, high = (_x86("vpermi2var.qi.512", "uint8", x, wide, y) for x, y in ((a, b), (c, d)))
         return (wide < 128).select(low, high).part(0, codes.lanes)
+
+    def pick_lanes(self, table: Value, indices: Value) -> Value:
+        return _x86("permvar.si.512", "int32", table.view("int32"), indices).view("float32")
 
 
 @dataclass(frozen=True)

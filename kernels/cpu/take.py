@@ -65,7 +65,7 @@ class TakeCode:
         lanes, size = v.isa.lanes, bytes_of(self.dtype)
         indices = v.load(first, self.index_dtype, lanes, count).cast("int64")
         start = indices.lane(0)
-        is_run = indices.equals(v.lane_numbers(lanes, "int64") + start).all()
+        is_run = indices.equals(v.vector(range(lanes), "int64") + start).all()
         is_run &= (start >= 0) & (start <= axis.size - lanes) & axis.stride.equals(size)
         staged = v.scratch(lanes * size)
         with v.when(~is_run):

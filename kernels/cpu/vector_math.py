@@ -6,6 +6,7 @@ then runs in the interpreter.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -31,6 +32,7 @@ _TANH = (
 _LOG2_TAIL = (
     -1.0, -1.15113164, -0.458968957, -0.0531869454, 0.00796656984, -0.000744771862, 3.15016059e-05,
 )  # fmt: skip
+_PIECES, _PIECES_PER_UNIT = 16, 2.5  # of the normal tail, within the same bounds
 # 2**x within 1e-7, for x from -0.5 to 0.5.
 _EXP2 = (1.0, 0.693146856, 0.240222377, 0.0555089316, 0.0096717165, 0.00132186822)
 _COARSE_EXP2 = (0.999928072, 0.693260987, 0.242611143, 0.0551716704)  # within 8e-5
@@ -146,7 +148,14 @@ class VectorMath:
         return _exp2(x.maximum(LOG_OF_ZERO), math.log2(math.e), _COARSE_EXP2 if coarse else _EXP2)
 
     def normal_tail(self, x: Value) -> Value:
-        return _exp2(_polynomial(x, _LOG2_TAIL), 1, _EXP2)
+        if not self._v.isa.picks_lanes or x.lanes != _PIECES:
+            return _exp2(_polynomial(x, _LOG2_TAIL), 1, _EXP2)
+        # A polynomial for each piece of the range takes fewer multiplications.
+        scaled = (_require(x, "float32") * _PIECES_PER_UNIT).minimum(_PIECES - 1)
+        rounded = scaled + _ROUNDER
+        tables = (self._v.vector(row, "float32") for row in _tail_pieces())
+        fit = [self._v.isa.pick_lanes(table, rounded.view("int32")) for table in tables]
+        return _polynomial(scaled - (rounded - _ROUNDER), fit)
 
     def erf(self, x: Value) -> Value:
         return self._odd_sigmoid(x, *_ERF)
@@ -160,6 +169,16 @@ class VectorMath:
         return (square < limit * limit).select(fit, x).maximum(-1).minimum(1)
 
 
+@functools.cache
+def _tail_pieces() -> list[list[float]]:
+    """For each power, its coefficient in every piece. The last piece is 0."""
+    offsets = np.cos(np.pi * (np.arange(6) + 0.5) / 6) / 2  # Chebyshev's nodes
+    points = np.add.outer(offsets, np.arange(_PIECES - 1)) / _PIECES_PER_UNIT
+    tails = np.vectorize(math.erfc)(points / math.sqrt(2)) / 2
+    fits = np.linalg.solve(np.vander(offsets, increasing=True), tails)
+    return [[*row, 0.0] for row in fits.tolist()]
+
+
 def _exp2(x: Value, factor: float, fit: Sequence[float]) -> Value:
     """2 to the power `x * factor`, from -127, where it gives 0, up to 0."""
     rounded = _require(x, "float32").multiply_add(factor, _ROUNDER + 127)
@@ -167,7 +186,7 @@ def _exp2(x: Value, factor: float, fit: Sequence[float]) -> Value:
     return _polynomial(x.multiply_add(factor, (_ROUNDER + 127) - rounded), fit) * power
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     total = x.multiply_add(coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = total.multiply_add(x, coefficient)
