@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from relayq.backend.batches import CompiledInParts
 from relayq.backend.compiled import Compiled
 from relayq.backend.cpu import Cpu
 from relayq.backend.targets import CUDA, REFERENCE, instruction_set
@@ -35,7 +36,7 @@ def compile_function(
 
         return Compiled(function, Cuda(find_gpu()))
     if target != REFERENCE:
-        return Compiled(function, Cpu(instruction_set(target), threads))
+        return CompiledInParts(function, Cpu(instruction_set(target), threads))
 
     def run(arrays: Sequence[Array], *, times: list[StepTime] | None = None) -> list[Array]:
         start = time.perf_counter()
