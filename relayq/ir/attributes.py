@@ -44,6 +44,8 @@ def _conforms(value: object, hint: Any) -> bool:
     if isinstance(hint, type) and hint in _KINDS:
         return isinstance(value, _KINDS[hint])
     kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if hasattr(kind, "__value__"):  # made by a `type` statement, as NumPy 2.5's `NDArray` is
+        return _conforms(value, kind.__value__)
     if kind in (types.UnionType, typing.Union):
         return any(_conforms(value, part) for part in parts)
     if kind in (tuple, Sequence) and parts:

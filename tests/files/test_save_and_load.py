@@ -4,12 +4,14 @@ import hashlib
 import json
 import re
 import struct
+import typing
 import zlib
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from typing_extensions import TypeAliasType
 
 import relayq
 from relayq.ir.attributes import declared, require_kinds
@@ -192,6 +194,14 @@ def test_an_attribute_of_the_wrong_kind_is_refused(path, old, new):
         container.write(stream, re.sub(old, new, text, count=1), arrays)
     with pytest.raises(relayq.Error, match=r"its attribute '\w+' cannot be"):
         relayq.load(path)
+
+
+def test_a_kind_is_seen_through_an_alias():
+    element = typing.TypeVar("element")
+    alias = TypeAliasType("alias", np.ndarray[typing.Any, element], type_params=(element,))
+    require_kinds({"scale": np.ones(2)}, {"scale": alias[float]})
+    with pytest.raises(relayq.Error, match="its attribute 'scale' cannot be"):
+        require_kinds({"scale": "wide"}, {"scale": alias[float]})
 
 
 def test_the_defaults_of_every_operator_are_of_their_declared_kinds():
