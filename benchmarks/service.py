@@ -20,7 +20,11 @@ from benchmarks import arguments, peers, table, workloads, zoo
 from benchmarks.contenders import RELAYQ_INT8, Contenders
 from benchmarks.first_result import resident_mb
 from benchmarks.workloads import Array, Feed
+from relayq.backend.memory import lives_of, most_bytes_alive
+from relayq.backend.targets import instruction_set
+from relayq.export.bundle.planning import bind_shapes, plan
 from relayq.runtime.limits import usable_cores
+from relayq.runtime.program import Program
 
 _BURST_SECONDS = 0.4
 _MOST_SHAPES = 1250
@@ -109,6 +113,18 @@ def _busy_processes(count: int) -> Iterator[None]:
         yield
 
 
+def program_for(mod: relayq.IRModule, feed: Feed, threads: int = 2) -> Program:
+    sizes = bind_shapes(mod.main, {name: array.shape for name, array in feed.items()})
+    return plan(mod.main, sizes, instruction_set("cpu"), threads).program
+
+
+def arena_rows(model: Contenders, rounds: int) -> Iterator[list[str]]:
+    """Against the largest set of tensors that are alive at once."""
+    program = program_for(model.quantized, model.calibration[0])
+    arena, alive = program.arena_bytes, most_bytes_alive(lives_of(program.steps))
+    yield [f"{arena // 1024:,}", f"{alive // 1024:,}", f"{arena / alive:.3f}"]
+
+
 def growth_rows() -> list[list[str]]:
     """Of the quickstart's network, whose calls are short enough to make this many."""
     folder = zoo.REPOSITORY / "tutorials" / "digits"
@@ -151,6 +167,7 @@ def main() -> int:
     for rows, labels, figures in (
         (start_rows, ["Runtime"], ["First result, s", "Ratio", "Peak memory, MB", "Ratio"]),
         (crowd_rows, [], ["Threads", "Busy processes", "Median, ms", "Median", "Mean", "95%"]),
+        (arena_rows, [], ["Arena, kB", "Alive at once, kB", "Ratio"]),
     ):
         print("", table.header(["Model", *labels], figures), sep="\n")
         for name, model in models.items():

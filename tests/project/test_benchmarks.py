@@ -152,8 +152,9 @@ def test_a_service_is_measured_beside_the_peers(tmp_path):
     shared_path("models/onnx/mnist-8.onnx")
     pytest.importorskip("nncf")
     printed = run_python("-m", "benchmarks.service", "mnist-8", "--rounds", 1, RELAYQ_ZOO=tmp_path)
-    starts, crowds, growths = (cells(part)[2:] for part in printed.split("\n\n")[1:])
+    starts, crowds, arenas, growths = (cells(part)[2:] for part in printed.split("\n\n")[1:])
     assert [row[1].split()[0] for row in starts] == ["relayq", "ONNX", "OpenVINO", "OpenVINO"]
     assert crowds[0][1:3] == ["1", "0"]
+    assert 1 <= float(arenas[0][-1]) <= 1.1
     assert len(growths) == 2
     assert all(float(cell) > 0 for row in (*starts, *crowds, *growths) for cell in row[-3:])

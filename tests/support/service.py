@@ -6,10 +6,9 @@ import warnings
 
 import numpy as np
 
+from benchmarks.service import program_for
 from relayq import ops
 from relayq.backend.memory import plan_arena
-from relayq.backend.targets import instruction_set
-from relayq.export.bundle.planning import bind_shapes, plan
 from relayq.runtime.program import Address, Storage
 from support.kernels import draw, module_of, var, weights_for
 
@@ -59,5 +58,4 @@ def arena_overhead(steps):
 
 
 def steps_for(mod, feed):
-    sizes = bind_shapes(mod.main, {name: array.shape for name, array in feed.items()})
-    return plan(mod.main, sizes, instruction_set("cpu"), threads=2).program.steps
+    return program_for(mod, feed).steps
