@@ -74,6 +74,13 @@ class Equalize(standalone.Equalize):
         super().__init__(dataset, _compile, **options)
 
 
+class CorrectBias(standalone.CorrectBias):
+    """Take off the mean error that a calibrated module's rounded weights make."""
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        super().__init__(dataset, _compile, **options)
+
+
 class RoundWeights(standalone.RoundWeights):
     """Round a calibrated module's weights with error feedback, where it helps."""
 

@@ -18,7 +18,15 @@ from relayq.passes.simplification import (
     SimplifyExpr,
     SimplifyInference,
 )
-from relayq.quantization import Annotate, Calibrate, Equalize, Realize, RoundWeights, Smooth
+from relayq.quantization import (
+    Annotate,
+    Calibrate,
+    CorrectBias,
+    Equalize,
+    Realize,
+    RoundWeights,
+    Smooth,
+)
 
 __all__ = [
     "Annotate",
@@ -26,6 +34,7 @@ __all__ = [
     "Calibrate",
     "ComputeUsedRows",
     "ConvertLayout",
+    "CorrectBias",
     "DeadCodeElimination",
     "EliminateCommonSubexpr",
     "Equalize",

@@ -49,6 +49,7 @@ class QConfig:
     error_feedback: bool = True
     smooth: bool = True
     equalize: bool = True
+    row_scales: bool = True
     do_simulation: bool = False
     skip_conv_layers: tuple[int, ...] = ()
     skip_dense_layer: bool = False
@@ -101,7 +102,7 @@ class QConfig:
 
     @property
     def allows_rows(self) -> bool:
-        return self.adaptive and self.nbit_input == 8
+        return self.adaptive and self.row_scales and self.nbit_input == 8
 
 
 _DEFAULTS = QConfig()

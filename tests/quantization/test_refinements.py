@@ -12,7 +12,12 @@ from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.calibration.choosing import helpful
 from relayq.passes.quantization.methods import balancing, error_feedback, layer_rows
 from relayq.passes.quantization.methods.error_feedback import round_with_feedback
-from relayq.passes.quantization.methods.standalone import Equalize, RoundWeights, Smooth
+from relayq.passes.quantization.methods.standalone import (
+    CorrectBias,
+    Equalize,
+    RoundWeights,
+    Smooth,
+)
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.realization.realize import Realize
 from support.quantizing import (
@@ -22,6 +27,7 @@ from support.quantizing import (
     float_steps,
     interpreted,
     nodes_of,
+    outputs,
     precisions,
     realized,
 )
@@ -172,6 +178,37 @@ def test_the_chosen_codes_reach_the_integer_layer_and_fit_int32():
     assert not np.array_equal(codes, before.inputs[1].value)
     np.testing.assert_allclose(codes * layer.attrs["weight_scale"][:, None], chosen.values, 1e-6)
     assert np.abs(accumulator_bounds(codes, layer.attrs["zero_point"])).max() <= INT32_MAX
+
+
+@pytest.mark.parametrize("mod", [dense_layer(), conv_layer(2)], ids=["dense", "conv"])
+def test_bias_correction_alone_is_what_calibration_does_and_is_done_once(mod):
+    feeds = [{"x": feed["x"] / 4 + 1} for feed in dataset(mod)]
+    options = {"error_feedback": False, "nbit_weight": 6}
+    plain = calibrated(mod, feeds, bias_correction=False, **options)
+    corrected = CorrectBias(feeds, interpreted)(plain)
+    assert agreement_db(mod, corrected, feeds) > agreement_db(mod, plain, feeds) + 6
+    assert_structural_equal(corrected, calibrated(mod, feeds, **options))
+    assert_structural_equal(CorrectBias(feeds, interpreted)(corrected), corrected)
+    with pytest.raises(relayq.Error, match="CorrectBias needs marked weights"):
+        CorrectBias(feeds, interpreted)(mod)
+
+
+def test_bias_correction_measures_chosen_codes_against_the_float_weights():
+    mod = dense_layer()
+    feeds = [{"x": feed["x"] + 1} for feed in correlated(mod, 0)]
+    rounded = calibrated(mod, feeds, bias_correction=False, nbit_weight=6)
+    assert markers.weights_of(nodes_of(rounded, ops.dense)[0].inputs[1]).step is not None
+    corrected = CorrectBias(feeds, interpreted)(rounded)
+    [exact], [before], [after] = (outputs(module, feeds) for module in (mod, rounded, corrected))
+    offsets = [np.abs((y - exact).mean((0, 1, 2))).max() for y in (before, after)]
+    assert offsets[1] < offsets[0] / 4
+
+
+def test_an_option_keeps_every_scale_static():
+    mod = after_layer_norm(np.ones(32, "f4"))
+    on, off = (relayq.layers(realized(mod, row_scales=x)) for x in (True, False))
+    assert [row.input_scale is None for row in (*on, *off)] == [True, True, False, False]
+    assert [row.precision for row in off] == ["int8", "int8"]
 
 
 def test_smoothing_mends_a_loud_channel():

@@ -79,4 +79,4 @@ def _without_data(mod: IRModule, config: QConfig) -> IRModule:
             "whatever their range: pass a dataset, or calibrate_mode='global_scale' to accept this"
         )
     function = with_grids(mod.main, lambda marker: global_grid(config))
-    return mod.with_main(settle_weights(function, config, lambda layer: None))
+    return mod.with_main(settle_weights(function, config))

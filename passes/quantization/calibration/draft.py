@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from relayq.errors import Error
-from relayq.ir import Array, Function, IRModule, Node, transform
+from relayq.ir import Function, IRModule, Node, transform
 from relayq.ir.lazy import cached_property
 from relayq.ops.simulation import bias_correction, chosen_rounding, simulated_dequantize
 from relayq.passes.quantization import markers
@@ -17,9 +17,10 @@ from relayq.passes.quantization.calibration.modes import MODES
 from relayq.passes.quantization.calibration.sharing import SharedRanges
 from relayq.passes.quantization.calibration.weights import settle_weights
 from relayq.passes.quantization.config import QConfig
-from relayq.passes.quantization.layers import channel_axis, find_layers, nested_nodes
+from relayq.passes.quantization.layers import find_layers, nested_nodes
 from relayq.passes.quantization.methods.balancing import Balance, Group, balanced
-from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
+from relayq.passes.quantization.methods.bias_correction import with_bias_corrections
+from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.scales import Grid, Range, activation_grid, global_grid
 
@@ -48,11 +49,9 @@ class Draft:
     @staticmethod
     def of(mod: IRModule, profile: Profile, config: QConfig) -> Draft:
         function, plain = markers.strip(mod.main)
-        keys = tensor_keys(function).items()
-        statistics = {node: profile.tensors[key] for node, key in keys if key in profile.tensors}
         best_range = functools.cache(lambda seen: MODES[config.calibrate_mode](seen, config))
         choices = Choices(_already_float(mod, function, plain))
-        return Draft(mod, function, choices, statistics, config, best_range)
+        return Draft(mod, function, choices, profile.by_node(function), config, best_range)
 
     @cached_property
     def plan(self) -> Plan:
@@ -110,17 +109,10 @@ class Draft:
         return statistics.pinned or self.best_range(statistics)
 
     def _with_grids(self, grid: Callable[[Node], Grid]) -> Draft:
-        config, scaled = self.config, with_grids(self.mod.main, grid)
-        plain = markers.correspondence(scaled, self.function)
-
-        def input_means(layer: Node) -> Array | None:
-            wanted = config.calibrate_mode == "auto" and config.bias_correction
-            if not (wanted and markers.grid_of(layer.inputs[0])):
-                return None
-            statistics = self.statistics.get(plain[layer].inputs[0])
-            return statistics.channel_means(channel_axis(layer)) if statistics else None
-
-        return self.with_main(settle_weights(scaled, config, input_means))
+        main = settle_weights(with_grids(self.mod.main, grid), self.config)
+        if self.config.calibrate_mode == "auto" and self.config.bias_correction:
+            main = with_bias_corrections(main, self.function, self.statistics)
+        return self.with_main(main)
 
     def with_main(self, annotated: Function) -> Draft:
         return replace(self, mod=self.mod.with_main(annotated))

@@ -19,6 +19,7 @@ from relayq.passes.quantization.methods.balancing import (
     equalizable,
     smoothable,
 )
+from relayq.passes.quantization.methods.bias_correction import with_bias_corrections
 from relayq.passes.quantization.methods.error_feedback import ErrorFeedback
 from relayq.passes.quantization.profiling.observe import observe, rebatched
 from relayq.passes.quantization.profiling.profile import Profile, Sample
@@ -40,6 +41,12 @@ class _Measuring:
         else:
             profile = observe(function, [], self.dataset, self.compiler, ranges_only=True)
         return list(profile.samples.values())
+
+    def _under_markers(self, calibrated: IRModule) -> Function:
+        main, name = require_module(calibrated).main, type(self).__name__
+        if not any(map(markers.weights_of, main.nodes)):
+            raise Error(f"{name} needs marked weights: run it between Calibrate and Realize")
+        return markers.strip(main)[0]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -70,13 +77,22 @@ class Equalize(_Balancing):
         return equalizable(plan)
 
 
+class CorrectBias(_Measuring):
+    """In a calibrated module, take off the mean error that each layer's rounded weights make."""
+
+    def __call__(self, mod: IRModule) -> IRModule:
+        function, profile = self._under_markers(mod), self.dataset
+        if isinstance(profile, Profile):
+            profile.require_of(function)
+        else:
+            profile = observe(function, [], self.dataset, self.compiler)
+        return mod.with_main(with_bias_corrections(mod.main, function, profile.by_node(function)))
+
+
 class RoundWeights(_Measuring):
     """In a calibrated module, round the weights with error feedback where that helps."""
 
     def __call__(self, mod: IRModule) -> IRModule:
-        main = require_module(mod).main
-        if not any(map(markers.weights_of, main.nodes)):
-            raise Error("RoundWeights needs marked weights: run it between Calibrate and Realize")
-        function = markers.strip(main)[0]
+        function = self._under_markers(mod)
         feedback = ErrorFeedback(function, self._samples(function), self.compiler)
-        return mod.with_main(feedback.applied(main, feedback.roundings(main)))
+        return mod.with_main(feedback.applied(mod.main, feedback.roundings(mod.main)))

@@ -65,6 +65,10 @@ class Profile:
             choose_samples({**self.samples, **other.samples}),
         )
 
+    def by_node(self, function: Function) -> dict[Node, Statistics]:
+        keys = tensor_keys(function).items()
+        return {node: self.tensors[key] for node, key in keys if key in self.tensors}
+
     def require_of(self, function: Function) -> None:
         if self.fingerprint == fingerprint(function):
             return

@@ -1,0 +1,59 @@
+"""Taking off each output channel the error that its rounded weights make on average."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from relayq.ir import Array, Function, Node, const, transform
+from relayq.ops import qnn
+from relayq.ops.simulation import bias_correction
+from relayq.passes.quantization import markers
+from relayq.passes.quantization.layers import channel_axis, channel_shape
+from relayq.passes.quantization.profiling.statistics import Statistics
+
+
+def with_bias_corrections(
+    calibrated: Function, function: Function, statistics: Mapping[Node, Statistics]
+) -> Function:
+    """`statistics` are by node of `function`, the float graph under the markers."""
+    plain = markers.correspondence(calibrated, function)
+
+    def visit(old: Node, inputs: Sequence[Node]) -> Node:
+        node = old.with_inputs(inputs)
+        if not _wants_correction(old, calibrated):
+            return node
+        seen = statistics.get(plain[old].inputs[0])
+        if seen is None or (means := seen.channel_means(channel_axis(old))) is None:
+            return node
+        correction = const(-_mean_error(old, means).reshape(channel_shape(old)), "float32")
+        return bias_correction(node, correction).replace(name=old.name, origin=old.origin)
+
+    return transform(calibrated, visit)
+
+
+def _wants_correction(node: Node, function: Function) -> bool:
+    """A row with a scale of its own may be far smaller than the mean, so such layers get none."""
+    if node.op not in qnn.FORMS or not markers.grid_of(node.inputs[0]):
+        return False
+    has_one = any(reader.op is bias_correction for reader in function.readers[node])
+    return markers.weights_of(node.inputs[1]) is not None and not has_one
+
+
+def _mean_error(layer: Node, means: Array) -> Array:
+    weights, exact = markers.weights_of(layer.inputs[1]), markers.unmarked(layer.inputs[1]).value
+    assert weights is not None
+    outputs, inputs = exact.shape[:2]
+    codes = weights.codes().reshape(outputs, inputs, -1)
+    # A transposed convolution meets each tap at only one in every `strides` positions.
+    spread = np.prod(layer.attrs["strides"]) if layer.op.extends else 1
+    groups = len(means) // inputs
+
+    def response(filters: Array) -> Array:
+        by_group = filters.reshape(groups, outputs // groups, -1)
+        taps = np.repeat(means.reshape(groups, inputs), codes.shape[2], 1)
+        return np.asarray(np.einsum("goi,gi->go", by_group, taps), np.float64).ravel()
+
+    rounded = response(codes) * weights.scale.astype(np.float32).ravel()
+    return np.asarray(np.nan_to_num(rounded - response(exact)) / spread)
