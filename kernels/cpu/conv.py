@@ -23,6 +23,7 @@ from relayq.kernels.cpu import gemm
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
+from relayq.kernels.cpu.leftovers import Leftovers
 from relayq.kernels.cpu.packing import join_groups, pack_panels
 from relayq.kernels.cpu.routes import Routes, Tiling
 from relayq.ops import qnn
@@ -65,12 +66,14 @@ class _Windowed(Kernel):
             data.dtype, height, vectors, self.epilogue, ragged, True, spare_bytes=spare
         )
 
-    def _pack(self, weights: Array) -> View:
+    def _pack(self, weights: Array) -> Array:
         taps = math.prod(weights.shape[2:-1])
         flat = weights.reshape(self._groups, self._columns, taps, weights.shape[-1])
-        return self.constants.add(pack_panels(flat, self.code.vectors, self.isa, self._zero_point))
+        return pack_panels(flat, self.code.vectors, self.isa, self._zero_point)
 
-    def _launch(self, call: Call, slides: Sequence[Slide], weights: View) -> Launch:
+    def _launch(
+        self, call: Call, slides: Sequence[Slide], weights: View, *more: Leftovers
+    ) -> Launch:
         (image,), result = call.inputs, call.results[0]
         count, steps, width = weights.shape
         sizes = (result.shape[0], math.prod(len(slide.outputs) for slide in slides))
@@ -90,7 +93,7 @@ class _Windowed(Kernel):
         adds_nothing = self.code.dtype == "float32" or self._zero_point == self.isa.code_offset
         tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=adds_nothing)
         routes = Routes.of(slides, image, result, tiling, self._padding, call.constant)
-        return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes)
+        return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes, *more)
 
 
 class Conv(_Windowed):
@@ -105,7 +108,8 @@ class Conv(_Windowed):
         if self._joins_taps:
             weights = weights.reshape(*weights.shape[:-2], 1, -1)
         self._choose_code(weights, dims.product(self.anchor.shape[1:-1]))
-        self._weights = self._pack(weights)
+        kept = gemm.keep_panels(self.code, self._pack(weights), self.isa, self.constants)
+        self.code, self._weights, self._leftovers = kept
 
     def reads(self, position: int, view: View) -> bool:
         return view.is_contiguous(2 if self._joins_taps else 1)
@@ -115,7 +119,7 @@ class Conv(_Windowed):
         slides = list(map(Slide.of, axes, call.results[0].shape[1:-1]))
         if self._joins_taps:
             slides[-1] = slides[-1]._replace(taps=(0,))
-        yield self._launch(call, slides, self._weights)
+        yield self._launch(call, slides, self._weights, *self._leftovers)
 
 
 class ConvTranspose(_Windowed):
@@ -132,7 +136,7 @@ class ConvTranspose(_Windowed):
             kept = weights
             for position, (axis, phase) in enumerate(zip(axes, phases, strict=True), 2):
                 kept = kept.take(np.array(taps_of(axis, phase), np.intp), position)
-            self._phases[phases] = self._pack(kept)
+            self._phases[phases] = self.constants.add(self._pack(kept))
 
     def launches(self, call: Call) -> Iterator[Launch]:
         axes = window_axes(self.anchor.inputs[1].shape[2:], **call.attrs)

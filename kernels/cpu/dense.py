@@ -33,10 +33,11 @@ class Dense(Kernel):
         height, vectors = gemm.tile_shape(columns, data.dtype, self.isa)
         width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
-        self.code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
+        code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
         zero_point = self.anchor.attrs.get("zero_point", 0)
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        self._weights = self.constants.add(panels)
+        kept = gemm.keep_panels(code, panels, self.isa, self.constants)
+        self.code, self._weights, self._leftovers = kept
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
@@ -47,7 +48,7 @@ class Dense(Kernel):
                 self.code, self.isa, sizes, count, steps, math.prod(sizes) * depth
             )
             panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, step)
-            yield launch(self.code, grid.tasks, grid, panels, *operands)
+            yield launch(self.code, grid.tasks, grid, panels, *operands, *self._leftovers)
 
 
 class MatMul(Kernel):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from relayq.ir import Dim
+from relayq.ir import Array, Dim
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.strided import Strided, Word
 from relayq.kernels.common.values import Value
@@ -14,8 +14,10 @@ from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, Piece, even_share
 from relayq.kernels.cpu.isa import DOT_BYTES, Isa
-from relayq.kernels.cpu.routes import Routes
+from relayq.kernels.cpu.leftovers import Leftovers
+from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
+from relayq.runtime.views import ConstantPool, View
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
 SHORT_TILE_ROWS = 2
@@ -37,6 +39,7 @@ class Panels(NamedTuple):
 
 
 class Panel(NamedTuple):
+    number: Value
     address: Value
     column: Value
     columns: Value | None  # how many exist, where that may be less than all
@@ -53,6 +56,7 @@ class GemmCode:
     windowed: bool = False
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
+    has_leftovers: bool = False
 
     def emit(self, v: Builder) -> None:
         _Gemm(v, self).emit()
@@ -69,6 +73,7 @@ class _Gemm:
         self.inputs = v.arguments(Strided)
         self.out = Writer(v, code.epilogue)
         self.routes = v.arguments(Routes) if code.windowed else None
+        self.leftovers = v.arguments(Leftovers) if code.has_leftovers else None
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
@@ -86,7 +91,9 @@ class _Gemm:
         steps_before = self.piece.first_row // height * (p.panel_bytes // (self.width * DOT_BYTES))
         self.ahead.value = address + p.panel_bytes + steps_before * p.prefetch_step
         count = p.group_columns - skipped if self.code.ragged else None
-        return Panel(address, group * p.group_columns + skipped, count, group * p.group_bytes)
+        return Panel(
+            index, address, group * p.group_columns + skipped, count, group * p.group_bytes
+        )
 
     def _tile(self, panel: Panel, first_row: Value, height: int) -> None:
         v, piece = self.v, self.piece
@@ -103,30 +110,26 @@ class _Gemm:
         totals = [[Variable(start) for start in starts] for _ in rows]
         if self.routes is None:
             sources = [self.inputs.at(piece.outer, row) for row in rows]
-            self._accumulate(totals, sources, self.panels.depth_bytes, weights, panel)
+            run = Run(sources, v.constant(0), self.panels.depth_bytes)
+            self._accumulate(totals, run, weights, panel)
         else:
             image, first = self.inputs.at(piece.outer), weights.value
             for run in self.routes.follow(v, image, first_row, height, panel.channel_offset):
                 weights.value = first + run.first_step * (self.width * DOT_BYTES)
-                self._accumulate(totals, run.sources, run.nbytes, weights, panel)
+                self._accumulate(totals, run, weights, panel)
         tile = [[total.value for total in row] for row in totals]
         self.out.store(tile, piece.outer, rows, panel.column, panel.columns)
 
     def _accumulate(
-        self,
-        totals: list[list[Variable]],
-        sources: list[Value],
-        nbytes: Value,
-        weights: Variable,
-        panel: Panel,
+        self, totals: list[list[Variable]], run: Run, weights: Variable, panel: Panel
     ) -> None:
         v, spare = self.v, self.code.spare_bytes
-        whole = nbytes - spare
+        whole, dot = run.nbytes - spare, v.isa.dot_small_bytes if self.leftovers else v.isa.dot
 
-        def step(k: Value) -> None:
+        def step(k: Value, weights: Variable = weights) -> None:
             vectors = self._next_weights(weights, panel)
-            for row, source in zip(totals, sources, strict=True):
-                add_products(v, row, v.load(source + k, self.sums), vectors)
+            for row, source in zip(totals, run.sources, strict=True):
+                add_products(v, row, v.load(source + k, self.sums), vectors, dot)
 
         pairs = whole & -2 * DOT_BYTES
         with v.loop(0, pairs, 2 * DOT_BYTES) as k:
@@ -136,9 +139,15 @@ class _Gemm:
             self.ahead.value += 2 * self.panels.prefetch_step
         with v.when(pairs < whole):
             step(pairs)
+        if self.leftovers:
+            step_bytes = self.width * DOT_BYTES
+            for k, rest in self.leftovers.follow(
+                v, panel.number, run.first_step, whole, step_bytes
+            ):
+                step(k, Variable(rest))
         if spare:
             vectors = self._next_weights(weights, panel)
-            for row, source in zip(totals, sources, strict=True):
+            for row, source in zip(totals, run.sources, strict=True):
                 add_products(v, row, self._spare_word(source + whole), vectors)
 
     def _spare_word(self, address: Value) -> Value:
@@ -198,11 +207,25 @@ def product(
 
 
 def add_products(
-    v: Builder, totals: Sequence[Variable], x: Value, weights: Sequence[Value]
+    v: Builder,
+    totals: Sequence[Variable],
+    x: Value,
+    weights: Sequence[Value],
+    dot: Callable[[Value, Value, Value], Value] | None = None,
 ) -> None:
     inputs = x.splat(v.isa.lanes)
     for total, vector in zip(totals, weights, strict=True):
-        total.value = v.isa.dot(total.value, inputs, vector)
+        total.value = (dot or v.isa.dot)(total.value, inputs, vector)
+
+
+def keep_panels(
+    code: GemmCode, panels: Array, isa: Isa, constants: ConstantPool
+) -> tuple[GemmCode, View, list[Leftovers]]:
+    """The quickest code for these weights, where they lie, and its last arguments."""
+    may_split = isa.has_small_dot and code.dtype == "uint8" and not code.spare_bytes
+    if not (may_split and (parts := Leftovers.split(panels, constants))):
+        return code, constants.add(panels), []
+    return replace(code, has_leftovers=True), constants.add(parts[0]), [parts[1]]
 
 
 def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:

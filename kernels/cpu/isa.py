@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from llvmlite import ir
 
-from relayq.kernels.common.values import Value, call, llvm_type
+from relayq.kernels.common.values import Value, call, constant, llvm_type
 from relayq.kernels.cpu.builder import Builder
 
 # Bytes that one 32-bit lane of a dot product takes from each side: four codes, or one float.
@@ -31,6 +31,7 @@ class Isa:
     lanes: ClassVar[int] = 4  # 32-bit lanes in a vector register
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
+    has_small_dot: ClassVar[bool] = False  # whether it has `dot_small_bytes`
     picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
     # The rows of a matrix tile, by its width in vectors: as many as the registers hold.
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 5}
@@ -61,6 +62,10 @@ class Isa:
         a, w = codes.view("uint16"), weights.view("int16")
         even = _add_pairs((a & 255).view("int16"), w << 8 >> 8)
         return total + even + _add_pairs((a >> 8).view("int16"), w >> 8)
+
+    def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
+        """The same in fewer instructions, for weights whose pairs cannot overflow 16 bits."""
+        raise NotImplementedError
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each lane two products of int16."""
@@ -98,7 +103,7 @@ def _add_pairs(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class Avx2(Isa):
-    """Its byte product, `vpmaddubsw`, saturates. The portable form widens first, and is exact."""
+    """Its byte product, `vpmaddubsw`, saturates. Large weights take the portable form."""
 
     name = "avx2"
     architecture = "x86_64"
@@ -107,6 +112,16 @@ class Avx2(Isa):
     lanes = 8
     masked_bytes = 4
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 6}
+    bytes_cost: ClassVar[float] = 4
+    has_small_dot = True
+
+    def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
+        operands = (codes.view("uint8").raw, weights.view("int8").raw)
+        pairs = call(total.b, "llvm.x86.avx2.pmadd.ub.sw", llvm_type("int16", 16), *operands)
+        ones = constant(total.b, 1, "int16", 16).raw
+        return total + total.like(
+            call(total.b, "llvm.x86.avx2.pmadd.wd", total.raw.type, pairs, ones)
+        )
 
 
 @dataclass(frozen=True)
@@ -116,6 +131,7 @@ class AvxVnni(Avx2):
     tuning = ("fast-dpwssd",)  # or it is split into a product and a sum
     byte_tiles: ClassVar[Tiles] = {1: 8, 2: 6, 3: 4}
     bytes_cost = halves_cost = 1
+    has_small_dot = False
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         name = f"vpdpbusd.{32 * self.lanes}"

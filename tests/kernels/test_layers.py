@@ -106,6 +106,22 @@ def test_extreme_bytes_do_not_saturate(target):
     check(y, None, target, {"x": np.full(x.shape, 255, np.uint8)})
 
 
+@pytest.mark.parametrize("large_share", [0, 0.004])
+@pytest.mark.parametrize("window", [(), (2, 3), (5,)])
+def test_a_few_large_weights_among_small_ones_do_not_saturate(target, large_share, window):
+    """Pairs of 64 are the largest that 16 bits hold, and 64 with 65 the least that they do not."""
+    rng = np.random.default_rng(0)
+    shape = (37, 24, *window)
+    signs = np.where(np.arange(37) % 2, 1, -1).reshape(-1, *[1] * (len(shape) - 1))
+    sizes = np.where(rng.random(shape) < large_share, rng.choice([65, 127, 128], shape), 64)
+    weights = const(np.minimum(signs * sizes, 127), "int8")
+    x = np.where(rng.random((9, 24, *(n + 4 for n in window))) < 0.8, 255, 7).astype(np.uint8)
+    op, attrs = (qnn.conv, {"padding": [(1, 2)] * len(window)}) if window else (qnn.dense, {})
+    for zero_point in (0, 255):
+        y = op(var("x", x.shape, "uint8"), weights, zero_point=zero_point, **attrs)
+        check(y, rng, target, {"x": x})
+
+
 @pytest.mark.parametrize("columns", [5, 30, 48, 64])
 def test_bias_residual_and_rescale_are_one_kernel(target, columns):
     rng = np.random.default_rng(columns)
