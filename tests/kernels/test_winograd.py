@@ -1,5 +1,7 @@
 """Winograd's method gives the direct method's sums, and is used only where it can."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -13,14 +15,13 @@ from support.kernels import check, draw, on_every_target, rescaled, var, weights
 WINOGRAD = "conv int8, winograd"
 
 
-@pytest.fixture
-def at_any_cost(monkeypatch):
-    monkeypatch.setattr(winograd, "_is_faster", lambda conv, isa: True)
+def at_any_cost():
+    return mock.patch.object(winograd, "_is_faster", lambda conv, isa: True)
 
 
 @on_every_target
 @pytest.mark.parametrize("seed", range(12))
-def test_odd_shapes(target, seed, at_any_cost):
+def test_odd_shapes(target, seed):
     rng = np.random.default_rng(seed)
     channels, columns = int(rng.choice([32, 34, 70, 130])), int(rng.choice([7, 71]))
     x = var("x", (rng.integers(1, 4), channels, *rng.integers(3, 24, 2)), "uint8")
@@ -33,15 +34,14 @@ def test_odd_shapes(target, seed, at_any_cost):
         y = rescaled(
             rng, y + ops.cast(var("residual", y.shape, "uint8"), dtype="int32"), (columns, 1, 1)
         )
-    assert WINOGRAD in check(y, rng, target)
+    with at_any_cost():
+        assert WINOGRAD in check(y, rng, target)
 
 
 @on_every_target
 @pytest.mark.parametrize("zero_point", [0, 255])
 @pytest.mark.parametrize(("channels", "is_used"), [(114, True), (116, False)])
-def test_the_largest_sums_are_exact_or_go_the_direct_way(
-    target, zero_point, channels, is_used, at_any_cost
-):
+def test_the_largest_sums_are_exact_or_go_the_direct_way(target, zero_point, channels, is_used):
     """114 * 9 * 128 * 255 is just under 2**25. Random signs reach the largest points."""
     rng = np.random.default_rng(0)
     weights = rng.choice([-128, 127], (7, channels, 3, 3))
@@ -49,7 +49,8 @@ def test_the_largest_sums_are_exact_or_go_the_direct_way(
     x = 255 * draw(rng, (4, 1, 40, 40), "bool").repeat(channels, 1).astype(np.uint8)
     x[0], x[1] = 0, 255
     y = qnn.conv(var("x", x.shape, "uint8"), const(weights, "int8"), zero_point=zero_point)
-    assert (WINOGRAD in check(y, rng, target, {"x": x})) == is_used
+    with at_any_cost():
+        assert (WINOGRAD in check(y, rng, target, {"x": x})) == is_used
 
 
 @pytest.mark.parametrize(
