@@ -35,10 +35,10 @@ def with_bias_corrections(
 
 def _wants_correction(node: Node, function: Function) -> bool:
     """A row with a scale of its own may be far smaller than the mean, so such layers get none."""
-    if node.op not in qnn.FORMS or not markers.grid_of(node.inputs[0]):
+    is_weighted = node.op in qnn.FORMS and any(map(markers.weights_of, node.inputs[1:2]))
+    if not (is_weighted and markers.grid_of(node.inputs[0])):
         return False
-    has_one = any(reader.op is bias_correction for reader in function.readers[node])
-    return markers.weights_of(node.inputs[1]) is not None and not has_one
+    return not any(reader.op is bias_correction for reader in function.readers[node])
 
 
 def _mean_error(layer: Node, means: Array) -> Array:
