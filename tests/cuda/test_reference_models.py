@@ -72,7 +72,7 @@ def test_a_model_is_wholly_kernels_that_assemble(name, architecture, monkeypatch
     gpu = Simulator(tensor_cores=architecture >= compiler.AMPERE)  # it only collects the code
     monkeypatch.setattr(cuda, "find_gpu", lambda: gpu)
     steps = program_of(relayq.build(qmod, target="cuda"), workloads.batched(feeds, 32)).steps
-    engine = "int8 mma" if gpu.tensor_cores else "int8 dp4a"
+    engine = "int8 mma" if gpu.card.tensor_cores else "int8 dp4a"
     on_engine = sum(step.macs for step in steps if step.description.endswith(engine))
     assert on_engine > 0.5 * sum(step.macs for step in steps)
     for code in gpu.codes.values():
