@@ -148,9 +148,7 @@ class Compiled:
         outputs = run_nodes(stage.function, inputs, sizes, run_body)
         if times is not None:
             own = time.perf_counter() - start - in_bodies
-            nodes = stage.function.nodes[len(stage.inputs) :]
-            names = dict.fromkeys(f"{n.op.name} {n.label}" for n in nodes if n.inputs)
-            times.append(StepTime(", ".join(names), INTERPRETER, own, 0))
+            times.append(StepTime(stage.label, INTERPRETER, own, 0))
         return outputs
 
 

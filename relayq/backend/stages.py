@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from relayq.errors import listed
 from relayq.ir import ITEM, Function, Node, substitute, variable
 from relayq.passes.lowering.fuse import varying_nodes
 
@@ -18,15 +18,20 @@ class Stage(NamedTuple):
     outputs: list[Node]
     is_native: bool
 
+    @property
+    def label(self) -> str:
+        """Its first few operators, without the work on constants and sizes that serves them."""
+        varying = varying_nodes(self.function)
+        nodes = (n for n in self.function.nodes[len(self.inputs) :] if n in varying)
+        names = dict.fromkeys(f"{n.op.name} {n.label}" for n in nodes if n.op is not ITEM)
+        return listed(names, 3, str)
+
 
 def split(function: Function, runs_natively: Callable[[Node], bool]) -> list[Stage]:
     """Stages in order. Each repeats the constants, and the work on sizes, that it needs."""
     varying, outputs = varying_nodes(function), set(function.outputs)
     computed = [node for node in function.nodes[len(function.params) :] if node in varying]
-    # An item stays beside the operator that it picks from: only tensors cross a border.
-    position = {node: index for index, node in enumerate(computed)}
-    computed.sort(key=lambda node: position[node.inputs[0] if node.op is ITEM else node])
-    runs = [(native, list(run)) for native, run in itertools.groupby(computed, runs_natively)]
+    runs = _alternating_runs(computed, runs_natively)
     if all(native for native, _ in runs):
         return [Stage(function, list(function.params), list(function.outputs), True)]
     stages = []
@@ -38,6 +43,27 @@ def split(function: Function, runs_natively: Callable[[Node], bool]) -> list[Sta
     if steady := [node for node in function.outputs if node not in varying]:
         stages.append(_stage([], steady, is_native=True))
     return stages
+
+
+def _alternating_runs(
+    nodes: list[Node], runs_natively: Callable[[Node], bool]
+) -> list[tuple[bool, list[Node]]]:
+    """Each node joins the first run of its kind that has its inputs, so that the runs are few.
+
+    An item is of its operator's kind, and so stays beside it: only tensors cross a border.
+    """
+    runs: list[tuple[bool, list[Node]]] = []
+    places: dict[Node, int] = {}
+    for node in nodes:
+        is_native = runs_natively(node)
+        place = max((places.get(x, 0) for x in node.inputs), default=0)
+        if runs and runs[place][0] != is_native:
+            place += 1
+        if place == len(runs):
+            runs.append((is_native, []))
+        runs[place][1].append(node)
+        places[node] = place
+    return runs
 
 
 def _stage(inputs: list[Node], outputs: list[Node], is_native: bool) -> Stage:

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from relayq.report.text import printable
+
 _NAME_WIDTH = 60
 
 
@@ -51,6 +53,5 @@ class Timing:
 def _line(row: StepRow, total: float) -> str:
     rate = f"{row.gops:.0f}" if row.macs else ""
     name = row.name if len(row.name) <= _NAME_WIDTH else "..." + row.name[3 - _NAME_WIDTH :]
-    printable = name if name.isprintable() else ascii(name)
     share = row.seconds / total if total > 0 else 0
-    return f"{row.seconds * 1e3:9.3f} {share:6.1%} {rate:>6}  {row.kernel:22} {printable}"
+    return f"{row.seconds * 1e3:9.3f} {share:6.1%} {rate:>6}  {row.kernel:22} {printable(name)}"

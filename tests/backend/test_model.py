@@ -184,6 +184,16 @@ def test_an_operator_with_no_kernel_runs_between_kernels_and_warns(monkeypatch):
     assert kernels == ["elementwise float32", "interpreter", "elementwise float32"]
 
 
+def test_independent_operators_with_no_kernel_share_one_step_with_a_short_name():
+    x = var("x", (1, 3))
+    parts = [ops.reduce_prod(x + n, axes=(1,)).replace(name=f"p{n}") * 2 for n in range(1, 6)]
+    model = relayq.build(module_of(parts))
+    assert [y.item() for y in model([[0, 1, 2]])] == [12, 48, 120, 240, 420]
+    steps = model.profile({"x": [[0, 1, 2]]}, 1).steps
+    names = [step.name for step in steps if step.kernel == "interpreter"]
+    assert names == ["prod p1, prod p2, prod p3 and 2 more"]
+
+
 def test_relay_spelling():
     run = relayq.create_executor("vm", relayq.parse(PAIR), None, "llvm").evaluate()
     assert run(IMAGE, IDS)[1].tolist() == [2, 3]

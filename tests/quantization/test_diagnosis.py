@@ -33,3 +33,18 @@ def test_two_images_or_one_batch_of_several_pass(mod, count):
 def test_data_with_no_finite_value_is_refused():
     with pytest.raises(relayq.Error, match="all NaN or infinite"):
         realized(NETWORK, [feed["x"] * np.inf for feed in dataset(NETWORK)])
+
+
+def test_an_output_that_never_has_the_float_models_size_is_not_passed_as_exact():
+    """As in speech synthesis, a layer decides how many rows the next one gets."""
+    mod = module(
+        "%x: float32[2000, 8]",
+        f"""
+        %found = nonzero(reshape(nn.relu({dense("%x")}), shape=[16000]), count=<m>)
+        %rows = take(reshape(%x, shape=[16000, 1]), reshape(%found, shape=[<m>]), axis=0)
+        %sound = {dense("%rows", inputs=1)}
+        return %sound
+        """,
+    )
+    with pytest.warns(relayq.AccuracyWarning, match="accuracy of 'sound' could not be checked"):
+        realized(mod, dataset(mod, 2), calibrate_mode="max", nbit_weight=3)

@@ -11,7 +11,11 @@ from relayq.passes.quantization.annotation.annotate import Choices
 from relayq.passes.quantization.annotation.selection import skipped_nodes
 from relayq.passes.quantization.calibration.choosing import helpful
 from relayq.passes.quantization.calibration.damage import Damage, is_good, suspects
-from relayq.passes.quantization.calibration.diagnosis import DAMAGED_DB, report_damage
+from relayq.passes.quantization.calibration.diagnosis import (
+    DAMAGED_DB,
+    report_damage,
+    report_unmeasured,
+)
 from relayq.passes.quantization.calibration.draft import Draft
 from relayq.passes.quantization.calibration.judge import Judge
 from relayq.passes.quantization.config import QConfig
@@ -70,6 +74,8 @@ class Calibrator:
         """`calibrated` is the result, or came from `with_floats`."""
         main, function = calibrated.main, self._best.draft.function
         damage = self._best.damage if main is self.result.main else self._judge.damage(calibrated)
+        if damage.unmeasured:
+            report_unmeasured([judged_tensors(function)[index] for index in damage.unmeasured])
         if damage.sqnr_db < DAMAGED_DB:
             plain = markers.correspondence(main, function)
             guilty = [plain[node] for node in self._judge.trials(main).worst()]

@@ -45,6 +45,7 @@ class Damage(NamedTuple):
 
     noise: float
     output: int = 0
+    unmeasured: tuple[int, ...] = ()  # outputs that never had the size of the float model's
 
     @property
     def sqnr_db(self) -> float:
@@ -60,18 +61,20 @@ def measure(run: Runner, samples: Collection[Sample], extra: Sequence[Array] = (
     energies = np.sum(
         [list(map(_energies, s.results, run([*s.inputs, *extra]))) for s in samples], axis=0
     )
-    noises = [noise / signal if signal else 0.0 for signal, noise in energies]
-    return max(Damage(float(noise), index) for index, noise in enumerate(noises))
+    noises = [noise / signal if signal else 0.0 for signal, noise, _ in energies]
+    unmeasured = tuple(index for index, (*_, compared) in enumerate(energies) if not compared)
+    return max(Damage(float(noise), index, unmeasured) for index, noise in enumerate(noises))
 
 
-def _energies(expected: Array, actual: Array) -> tuple[float, float]:
+def _energies(expected: Array, actual: Array) -> tuple[float, float, bool]:
+    """Of the signal and of the noise, and whether the two could be compared."""
     if expected.shape != actual.shape:  # a size that depends on values may well change
-        return 0.0, 0.0
+        return 0.0, 0.0, False
     expected = expected.astype(np.float64)
     ordinary = np.abs(expected) < HUGE
     signal = expected[ordinary]
     error = np.nan_to_num(actual[ordinary].astype(np.float64), nan=HUGE, posinf=HUGE, neginf=HUGE)
-    return float(np.square(signal).sum()), float(np.square(error - signal).sum())
+    return float(np.square(signal).sum()), float(np.square(error - signal).sum()), True
 
 
 def suspects(function: Function) -> list[Node]:

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Sequence
 
-from relayq.errors import AccuracyWarning
+from relayq.errors import AccuracyWarning, listed
 from relayq.ir import Array, Node
 from relayq.passes.quantization.calibration.damage import Damage
 from relayq.passes.quantization.config import QConfig
@@ -44,6 +44,14 @@ def _is_whole_dataset(sample: Sample) -> bool:
     """Whether it is a batch of one, and is alone for want of others, not for want of room."""
     batches = {len(array) for array in sample.inputs if array.ndim > 1}
     return batches == {1} and 2 * sum(x.nbytes for part in sample for x in part) <= SAMPLE_BYTES
+
+
+def report_unmeasured(outputs: Sequence[Node]) -> None:
+    warn(
+        f"the accuracy of {listed(node.label for node in outputs)} could not be checked, because "
+        "the data decides its size, which was never the float model's: judge it yourself, give "
+        "quantize a metric, or keep the layers that decide the size in float with skip=..."
+    )
 
 
 def report_damage(output: Node, damage: Damage, guilty: Sequence[Node], config: QConfig) -> None:

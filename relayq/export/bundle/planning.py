@@ -11,13 +11,18 @@ from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.errors import Error, listed
 from relayq.export.bundle.expansion import expanded
-from relayq.ir import ITEM, Function, Node, Symbolic, dims, specialize
+from relayq.ir import ITEM, Dim, Function, Node, Symbolic, dims, specialize
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 from relayq.passes.lowering.fuse import varying_nodes
 from relayq.passes.simplification import Simplify
 from relayq.runtime.program import Program
 from relayq.runtime.shapes import Shapes, given_sizes
+
+_REMEDY = (
+    "take the part that has kernels with relayq.cut, or --cut-inputs and --cut-outputs, and do the "
+    "rest in C"
+)
 
 
 class Planned(NamedTuple):
@@ -46,16 +51,32 @@ def plan(function: Function, sizes: dict[str, int], isa: Isa, threads: int) -> P
     # Sizes stay symbolic as long as they do in process, or float layers might fuse differently.
     lowered = lower(function, device)
     if _interpreted(lowered, device):
-        lowered = lower(expanded(Simplify().run(specialize(function, sizes))), device)
+        sized = Simplify().run(specialize(function, sizes))
+        _require_fixed_sizes(sized)
+        lowered = lower(expanded(sized), device)
     if nodes := _interpreted(lowered, device):
         names = dict.fromkeys(f"{node.op.name} at {node.label!r}" for node in nodes)
         raise Error(
             f"a bundle has no interpreter, and there is no compiled kernel for "
-            f"{listed(names, 10, str)}; take the part that has kernels with relayq.cut, or "
-            "--cut-inputs and --cut-outputs, and do the rest in C"
+            f"{listed(names, 10, str)}; {_REMEDY}"
         )
     program = Scheduler(lowered, device).program(sizes)
     return Planned(program, {step.kernel: device.codes[step.kernel] for step in program.steps})
+
+
+def _require_fixed_sizes(function: Function) -> None:
+    """The inputs' sizes are fixed, so any symbol that is left comes from the data."""
+    sources: dict[Dim, str] = {}
+    for node in function.nodes:
+        for kind in node.type if isinstance(node.type, tuple) else (node.type,):
+            for dim in kind.shape:
+                if isinstance(dim, Symbolic) and dim.name is not None:
+                    sources.setdefault(dim, f"{node.op.name} at {node.label!r}")
+    if sources:
+        raise Error(
+            f"a bundle is for one set of shapes, but the data decides a size in "
+            f"{listed(dict.fromkeys(sources.values()), 10, str)}; {_REMEDY}"
+        )
 
 
 def _interpreted(function: Function, device: _Recorder) -> list[Node]:
