@@ -6,6 +6,7 @@ import pytest
 
 import relayq
 from benchmarks import workloads
+from relayq.runtime.features import host_features
 from support import qdq, run_onnxruntime, skip_if_unavailable, sqnr_db, zoo_model
 from support.hard_cases import CASES
 from support.onnx_models import normal, op_names, parse_onnx
@@ -19,7 +20,11 @@ MODES = [
     {"calibrate_mode": "max", "weight_scale": "power2", "round_for_shift": False},
     {"calibrate_mode": "max", "weight_scale": "power2", "activation_scale": "max"},
     {"calibrate_mode": "max", "nbit_input": 7, "nbit_weight": 7},
+    {"calibrate_mode": "max", "symmetric": True, "nbit_weight": 7},
+    {"nbit_weight": 7},
 ]
+# On x86 without VNNI its sums of 8-bit weights overflow 16 bits, so its values prove nothing.
+OPENVINO_SATURATES = host_features() & {"sse2", "avxvnni", "avx512vnni"} == {"sse2"}
 
 
 def exported(model, feeds, folder, **options):
@@ -29,13 +34,15 @@ def exported(model, feeds, folder, **options):
     return qmod, folder / "model.onnx"
 
 
-def assert_peers_run_it_in_integers(qmod, path, feeds, target="reference"):
+def assert_peers_run_it_in_integers(qmod, path, feeds, target="reference", nbit_weight=8):
     count = len(relayq.layers(qmod))
     fused = qdq.onnxruntime_operators(path)
     assert fused["QLinearConv"] + fused["QGemm"] == count
     assert qdq.agreement(qmod, path, feeds, target) >= 30
     theirs, precisions = qdq.compile_with_openvino(path)
     assert precisions == ["u8"] * count
+    if nbit_weight == 8 and OPENVINO_SATURATES:
+        return
     ours = relayq.build(qmod, target=target, threads=1)
     results = [(ours(**feed), theirs(feed)[0].copy()) for feed in feeds]
     assert sqnr_db(*map(np.concatenate, zip(*results, strict=True))) >= 30
@@ -45,7 +52,7 @@ def assert_peers_run_it_in_integers(qmod, path, feeds, target="reference"):
 def test_every_mode_runs_on_the_integer_kernels_of_the_peers(options, tmp_path):
     qmod, path = exported(qdq.residual_network(), FEEDS, tmp_path, **options)
     assert qdq.scales(relayq.frontend.from_onnx(path)[0]) == qdq.scales(qmod)
-    assert_peers_run_it_in_integers(qmod, path, FEEDS)
+    assert_peers_run_it_in_integers(qmod, path, FEEDS, nbit_weight=options.get("nbit_weight", 8))
 
 
 def test_names_and_symbolic_sizes_are_the_sources(tmp_path):

@@ -43,10 +43,17 @@ def zoo_model(name):
 def run_onnxruntime(model, feed):
     """ONNX Runtime's outputs by name, in order. `model` is a path, bytes or a `ModelProto`."""
     ort = pytest.importorskip("onnxruntime")
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else os.fspath(model)
-    session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+    def start(unsigned_weights):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.add_session_config_entry("session.x64quantprecision", unsigned_weights)
+        return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+    try:
+        session = start("1")  # without VNNI, its uint8 by int8 products saturate
+    except ort.capi.onnxruntime_pybind11_state.NotImplemented:  # it has no int8 by uint8
+        session = start("0")
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feed), strict=True))

@@ -58,7 +58,11 @@ def run(args: argparse.Namespace) -> Result:
 def _summary(bundle: Bundle) -> str:
     sides = {"input": bundle.inputs, "output": bundle.outputs}
     weights = f"{bundle.weights_size:,} of weights" if bundle.weights_size else "weights embedded"
-    files = ["IN.raw"] * len(bundle.inputs) + ["OUT.raw"] * len(bundle.outputs)
+    files = [
+        f"{stem}{number if len(tensors) > 1 else ''}.raw"
+        for stem, tensors in (("IN", bundle.inputs), ("OUT", bundle.outputs))
+        for number, _ in enumerate(tensors, 1)
+    ]
     program = shlex.quote(f"{bundle.folder}/{bundle.name}")
     lines = [
         f"Wrote {quoted(bundle.folder)}, for {bundle.architecture} with "
