@@ -108,7 +108,8 @@ class Conv(_Windowed):
         if self._joins_taps:
             weights = weights.reshape(*weights.shape[:-2], 1, -1)
         self._choose_code(weights, dims.product(self.anchor.shape[1:-1]))
-        kept = gemm.keep_panels(self.code, self._pack(weights), self.isa, self.constants)
+        panels = self._pack(weights)
+        kept = gemm.keep_panels(self.code, panels, self._depth_bytes, self.isa, self.constants)
         self.code, self._weights, self._leftovers = kept
 
     def reads(self, position: int, view: View) -> bool:

@@ -36,7 +36,7 @@ class Dense(Kernel):
         code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
         zero_point = self.anchor.attrs.get("zero_point", 0)
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        kept = gemm.keep_panels(code, panels, self.isa, self.constants)
+        kept = gemm.keep_panels(code, panels, self._depth_bytes, self.isa, self.constants)
         self.code, self._weights, self._leftovers = kept
 
     def launches(self, call: Call) -> Iterator[Launch]:

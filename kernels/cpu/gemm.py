@@ -14,7 +14,7 @@ from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, Piece, even_share
 from relayq.kernels.cpu.isa import DOT_BYTES, Isa
-from relayq.kernels.cpu.leftovers import Leftovers
+from relayq.kernels.cpu.leftovers import Leftovers, window_bytes
 from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
 from relayq.runtime.views import ConstantPool, View
@@ -56,7 +56,7 @@ class GemmCode:
     windowed: bool = False
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
-    has_leftovers: bool = False
+    leftover_window: int = 0  # in bytes, if there are `Leftovers`
 
     def emit(self, v: Builder) -> None:
         _Gemm(v, self).emit()
@@ -73,7 +73,7 @@ class _Gemm:
         self.inputs = v.arguments(Strided)
         self.out = Writer(v, code.epilogue)
         self.routes = v.arguments(Routes) if code.windowed else None
-        self.leftovers = v.arguments(Leftovers) if code.has_leftovers else None
+        self.leftovers = v.arguments(Leftovers) if code.leftover_window else None
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
@@ -126,7 +126,7 @@ class _Gemm:
         v, spare = self.v, self.code.spare_bytes
         whole, dot = run.nbytes - spare, v.isa.dot_small_bytes if self.leftovers else v.isa.dot
 
-        def step(k: Value, weights: Variable = weights) -> None:
+        def step(k: Value) -> None:
             vectors = self._next_weights(weights, panel)
             for row, source in zip(totals, run.sources, strict=True):
                 add_products(v, row, v.load(source + k, self.sums), vectors, dot)
@@ -140,11 +140,7 @@ class _Gemm:
         with v.when(pairs < whole):
             step(pairs)
         if self.leftovers:
-            step_bytes = self.width * DOT_BYTES
-            for k, rest in self.leftovers.follow(
-                v, panel.number, run.first_step, whole, step_bytes
-            ):
-                step(k, Variable(rest))
+            self.leftovers.add(v, totals, panel.number, run, self.code.leftover_window)
         if spare:
             vectors = self._next_weights(weights, panel)
             for row, source in zip(totals, run.sources, strict=True):
@@ -219,13 +215,14 @@ def add_products(
 
 
 def keep_panels(
-    code: GemmCode, panels: Array, isa: Isa, constants: ConstantPool
+    code: GemmCode, panels: Array, tap_bytes: int, isa: Isa, constants: ConstantPool
 ) -> tuple[GemmCode, View, list[Leftovers]]:
     """The quickest code for these weights, where they lie, and its last arguments."""
-    may_split = isa.has_small_dot and code.dtype == "uint8" and not code.spare_bytes
-    if not (may_split and (parts := Leftovers.split(panels, constants))):
+    may_split = isa.has_small_dot and code.dtype == "uint8" and tap_bytes and not code.spare_bytes
+    if not (may_split and (parts := Leftovers.split(panels, tap_bytes, isa.lanes, constants))):
         return code, constants.add(panels), []
-    return replace(code, has_leftovers=True), constants.add(parts[0]), [parts[1]]
+    code = replace(code, leftover_window=window_bytes(tap_bytes))
+    return code, constants.add(parts[0]), [parts[1]]
 
 
 def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from llvmlite import ir
 
-from relayq.kernels.common.values import Value, call, constant, llvm_type
+from relayq.kernels.common.values import Value, bits_of, call, constant, llvm_type
 from relayq.kernels.cpu.builder import Builder
 
 # Bytes that one 32-bit lane of a dot product takes from each side: four codes, or one float.
@@ -31,7 +32,7 @@ class Isa:
     lanes: ClassVar[int] = 4  # 32-bit lanes in a vector register
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
-    has_small_dot: ClassVar[bool] = False  # whether it has `dot_small_bytes`
+    has_small_dot: ClassVar[bool] = False  # whether it has `dot_small_bytes` and `picked_pairs`
     picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
     # The rows of a matrix tile, by its width in vectors: as many as the registers hold.
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 5}
@@ -65,6 +66,10 @@ class Isa:
 
     def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         """The same in fewer instructions, for weights whose pairs cannot overflow 16 bits."""
+        raise NotImplementedError
+
+    def picked_pairs(self, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
+        """For each half of a word, its two small weights times the two codes that it picks."""
         raise NotImplementedError
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
@@ -116,12 +121,14 @@ class Avx2(Isa):
     has_small_dot = True
 
     def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
-        operands = (codes.view("uint8").raw, weights.view("int8").raw)
-        pairs = call(total.b, "llvm.x86.avx2.pmadd.ub.sw", llvm_type("int16", 16), *operands)
-        ones = constant(total.b, 1, "int16", 16).raw
-        return total + total.like(
-            call(total.b, "llvm.x86.avx2.pmadd.wd", total.raw.type, pairs, ones)
-        )
+        pairs = _avx2("pmadd.ub.sw", "int16", codes.view("uint8"), weights.view("int8"))
+        return total + _avx2("pmadd.wd", "int32", *pairs.pair(1))
+
+    def picked_pairs(self, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
+        picked = _avx2("pshuf.b", "uint8", codes.view("uint8"), picks.view("uint8"))
+        pairs = _avx2("pmadd.ub.sw", "int16", picked, weights.view("int8"))
+        low_only = constant(codes.b, 1, "int32", self.lanes).view("int16")
+        return _avx2("pmadd.wd", "int32", pairs, low_only), pairs.view("int32") >> 16
 
 
 @dataclass(frozen=True)
@@ -194,11 +201,18 @@ class NeonDot(Isa):
         return total.like(call(total.b, name, total.raw.type, *(x.raw for x in operands)))
 
 
+def _avx2(name: str, dtype: str, *operands: Value) -> Value:
+    return _intrinsic(f"llvm.x86.avx2.{name}", 256, dtype, operands)
+
+
 def _x86(name: str, dtype: str, *operands: Value) -> Value:
     """An intrinsic whose name ends in the bits of its result."""
-    kind = llvm_type(dtype, int(name[-3:]) // llvm_type(dtype).width)
-    raw = call(operands[0].b, f"llvm.x86.avx512.{name}", kind, *(x.raw for x in operands))
-    return operands[0].like(raw, dtype)
+    return _intrinsic(f"llvm.x86.avx512.{name}", int(name[-3:]), dtype, operands)
+
+
+def _intrinsic(name: str, bits: int, dtype: str, operands: Sequence[Value]) -> Value:
+    kind = llvm_type(dtype, bits // bits_of(dtype))
+    return operands[0].like(call(operands[0].b, name, kind, *(x.raw for x in operands)), dtype)
 
 
 # Best first.
