@@ -50,6 +50,7 @@ class Image(NamedTuple):
 @dataclass(frozen=True)
 class DepthwiseCode:
     dtype: str
+    weight_dtype: str
     window: tuple[int, int]
     stride_x: int
     dilation_x: int
@@ -97,7 +98,8 @@ class DepthwiseCode:
     ) -> list[Value]:
         lanes, size, (height, width) = v.isa.lanes, bytes_of(self.dtype), self.window
         is_integer = self.dtype == "uint8"
-        sums, depth = ("int32", DOT_BYTES) if is_integer else ("float32", 1)
+        sums, depth = "int32" if is_integer else "float32", DOT_BYTES // bytes_of(self.weight_dtype)
+        dot = v.isa.dot_halves if self.weight_dtype == "int16" else v.isa.dot
         words = -(-height // depth)
         panel = image.weights + channel * (DOT_BYTES * (is_integer + width * words))
 
@@ -110,18 +112,20 @@ class DepthwiseCode:
             for index, addresses in columns.items():
                 rows = addresses[word * depth :][:depth]
                 loaded = [v.load(row + channel * size, self.dtype, lanes, count) for row in rows]
-                column = _as_words(loaded) if is_integer else loaded[0]
+                column = _as_words(loaded, depth) if is_integer else loaded[0]
                 for pixel in range(self.tile_pixels):
                     for tap in range(width):
                         if self._column_of(pixel, tap) == index:
-                            totals[pixel] = v.isa.dot(totals[pixel], column, taps[tap])
+                            totals[pixel] = dot(totals[pixel], column, taps[tap])
         return totals
 
 
-def _as_words(rows: Sequence[Value]) -> Value:
-    """Up to four rows of bytes, one in each byte of a word. The other bytes meet zero weights."""
+def _as_words(rows: Sequence[Value], depth: int) -> Value:
+    """Rows of bytes, one in each of a word's `depth` parts. Other parts meet zero weights."""
     if len(rows) == 1:
         return rows[0].cast("int32")
+    if depth == 2:
+        return rows[0].cast("int32") | rows[1].cast("int32") << 16
     return interleave([*rows, rows[-1], rows[-1]][:DOT_BYTES]).view("int32")
 
 
@@ -144,11 +148,14 @@ class Depthwise(Kernel):
         zero_point, lanes = self.anchor.attrs.get("zero_point", 0), self.isa.lanes
         self._padding = self.constants.add(np.full(len(weights), zero_point, data.dtype))
         planes = weights.reshape(-1, y.taps, x.taps)
+        if planes.dtype == np.int8:
+            planes = planes.astype(self.isa.depthwise_weights)
         self._weights = self.constants.add(pack_depthwise(planes, self.isa, zero_point))
         pixels = _tile_pixels(self.anchor.shape[-2], self.isa.tiles(data.dtype)[1])
         ragged = len(weights) % lanes > 0
+        window = ((y.taps, x.taps), x.stride, x.dilation)
         self.code = DepthwiseCode(
-            data.dtype, (y.taps, x.taps), x.stride, x.dilation, pixels, ragged, self.epilogue
+            data.dtype, planes.dtype.name, *window, pixels, ragged, self.epilogue
         )
 
     def launches(self, call: Call) -> Iterator[Launch]:

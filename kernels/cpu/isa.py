@@ -40,6 +40,7 @@ class Isa:
     # The vector instructions that one `dot_bytes` and one `dot_halves` take in a tile.
     bytes_cost: ClassVar[float] = 5.5
     halves_cost: ClassVar[float] = 2
+    depthwise_weights: ClassVar[str] = "int8"  # int16 takes `dot_halves`
     # `dot_bytes` takes this from every code. Packed weights add it back.
     code_offset: ClassVar[int] = 0
 
@@ -119,6 +120,10 @@ class Avx2(Isa):
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 6}
     bytes_cost: ClassVar[float] = 4
     has_small_dot = True
+    depthwise_weights = "int16"
+
+    def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
+        return total + _avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
 
     def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         pairs = _avx2("pmadd.ub.sw", "int16", codes.view("uint8"), weights.view("int8"))
@@ -139,6 +144,7 @@ class AvxVnni(Avx2):
     byte_tiles: ClassVar[Tiles] = {1: 8, 2: 6, 3: 4}
     bytes_cost = halves_cost = 1
     has_small_dot = False
+    depthwise_weights = "int8"
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         name = f"vpdpbusd.{32 * self.lanes}"

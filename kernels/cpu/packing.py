@@ -7,11 +7,11 @@ from relayq.kernels.cpu.isa import DOT_BYTES, Isa
 from relayq.runtime.program import round_up
 
 
-def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int) -> Array:
+def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int | None) -> Array:
     """(groups, columns, taps, depth) to (groups * panels, steps, width) 32-bit words.
 
-    A word is one float, or two int16 or four int8 values along the depth. An int8 panel has one
-    more step, its first: `-zero_point * sum(weights)`, which is what the sums start from.
+    A word is one float, or two int16 or four int8 values along the depth. Given a zero point, a panel
+    of integers has one more step, its first: `-zero_point * sum(weights)`, where the sums start.
     """
     groups, columns, taps, depth = weights.shape
     width, per_word = vectors * isa.lanes, DOT_BYTES // weights.itemsize
@@ -20,7 +20,7 @@ def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int) -> Arra
     padded[:, :columns, :, :depth] = weights
     panels = groups * shape[1] // width
     words = padded.view(np.int32).reshape(panels, width, taps * shape[3] // per_word)
-    if weights.dtype == np.int8:
+    if weights.dtype.kind == "i" and zero_point is not None:
         starts = (isa.code_offset - zero_point) * padded.sum((2, 3), np.int32)  # it may wrap
         words = np.concatenate([starts.astype(np.int32).reshape(panels, width, 1), words], 2)
     return words.swapaxes(1, 2)

@@ -227,7 +227,7 @@ class Winograd(Kernel):
         both_axes = np.kron(_WEIGHT_POINTS, _WEIGHT_POINTS).astype(np.float32)
         points = both_axes @ weights.reshape(1, columns, channels, -1).swapaxes(2, 3)
         self._weights = self.constants.add(
-            pack_panels(points.astype(np.int16), vectors, self.isa, 0)
+            pack_panels(points.astype(np.int16), vectors, self.isa, None)
         )
         # Pad with the zero point: it is the code for 0.0.
         padding = np.full(2 * self.isa.lanes, self.anchor.attrs["zero_point"], np.uint8)
