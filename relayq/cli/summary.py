@@ -6,11 +6,14 @@ import dataclasses
 from typing import Any
 
 import relayq
+from relayq import ops
 from relayq.cli.output import Result
 from relayq.ir import IRModule
 from relayq.model import TensorInfo
 from relayq.report.layers import LayerRow
 from relayq.report.text import printable, scale_text, table
+
+_NOTABLE_TABLE_BYTES = 1 << 20
 
 
 def summarize(mod: IRModule) -> Result:
@@ -21,7 +24,7 @@ def summarize(mod: IRModule) -> Result:
     blocks = [
         table(("", "name", "type", "scale", "zero point"), ends),
         table((*heading, "weight scale"), list(map(_layer, layers))),
-        "\n".join([coverage(layers), *_float_reasons(layers)]),
+        "\n".join([coverage(layers), *_float_reasons(layers), *_float_tables(mod, layers)]),
     ]
     sections: dict[str, list[Any]] = {"inputs": inputs, "outputs": outputs, "layers": layers}
     facts = {key: list(map(dataclasses.asdict, rows)) for key, rows in sections.items()}
@@ -55,4 +58,16 @@ def _float_reasons(layers: list[LayerRow]) -> list[str]:
     return [
         printable(f"{same[0]}{f' and {len(same) - 1} more' * (len(same) > 1)}: {reason}")
         for reason, same in names.items()
+    ]
+
+
+def _float_tables(mod: IRModule, layers: list[LayerRow]) -> list[str]:
+    """An embedding is no layer, but one that stays float can be most of an int8 model's file."""
+    if not any(row.precision == "int8" for row in layers):
+        return []
+    tables = {n.label: n.inputs[0] for n in mod.main.nodes if n.op is ops.take}
+    return [
+        printable(f"{name}: Its table of {x.value.nbytes:,} bytes stays float.")
+        for name, x in tables.items()
+        if x.is_const and x.dtype == "float32" and x.value.nbytes >= _NOTABLE_TABLE_BYTES
     ]

@@ -73,6 +73,17 @@ def test_inspect(cli, digits):
     assert f"0 of {len(rows)} layers are int8" in cli("inspect float.onnx")
 
 
+@pytest.mark.parametrize("skip", [[], ["words"]])
+def test_inspect_names_a_large_embedding_that_stays_float(cli, skip):
+    table, weight = np.ones((8192, 32), np.float32), np.ones((4, 32), np.float32)
+    rows = relayq.take(relayq.const(table), relayq.var("ids", shape=(2,), dtype="int64"), axis=0)
+    mod = relayq.IRModule.from_expr(
+        relayq.nn.dense(rows.replace(name="words"), relayq.const(weight))
+    )
+    relayq.save(relayq.quantize(mod, calibrate_mode="global_scale", skip=skip), "text.rq")
+    assert ("words: Its table of 1,048,576 bytes" in cli("inspect text.rq")) == bool(skip)
+
+
 @pytest.mark.parametrize("model", ["float.onnx", "int8.rq"])
 @pytest.mark.parametrize("name", ["", "{}="])
 def test_shape_fixes_an_input(cli, digits, model, name):
