@@ -17,7 +17,7 @@ import numpy as np
 
 import relayq
 from benchmarks import arguments, peers, table, workloads, zoo
-from benchmarks.contenders import RELAYQ_INT8, Contenders
+from benchmarks.contenders import RELAYQ_INT8, Contenders, KeptContenders
 from benchmarks.first_result import resident_mb
 from benchmarks.workloads import Array, Feed
 from relayq.backend.memory import lives_of, most_bytes_alive
@@ -160,7 +160,7 @@ def main() -> int:
     for name in args.names:
         try:
             workload, _ = workloads.load_or_random(name, args.data, samples=0)
-            models[name] = Contenders(zoo.model_path(name, args.data), workload.calibration)
+            models[name] = KeptContenders(zoo.model_path(name, args.data), workload.calibration)
         except zoo.Unavailable as reason:
             print(f"{name} was left out: {reason}.", file=sys.stderr)
     print(table.machine(["relayq", "onnxruntime", "openvino"]))
