@@ -1,6 +1,6 @@
 """Latency on an NVIDIA GPU, beside PyTorch on cuDNN and TensorRT where they are installed.
 
-    python -m benchmarks.gpu [MODEL ...]
+    python -m benchmarks.gpu [MODEL ...] [--profile]
 
 With PyTorch, every runtime starts from inputs that are already on the GPU. Each ends with its
 outputs on the host. Without a GPU this says so and measures nothing.
@@ -55,7 +55,9 @@ def time_batch(contenders: Contenders, name: str, feed: Feed) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("models", nargs="*", help=f"by default {', '.join(zoo.REFERENCE)}")
-    names = parser.parse_args().models or zoo.REFERENCE
+    parser.add_argument("--profile", action="store_true", help="also print where the time goes")
+    args = parser.parse_args()
+    names, profiles = args.models or zoo.REFERENCE, []
     if unknown := sorted(set(names) - set(zoo.REFERENCE)):
         parser.error(f"there is no model {unknown[0]!r}; choose from {', '.join(zoo.REFERENCE)}")
     try:
@@ -75,6 +77,11 @@ def main() -> None:
         for size in BATCHES:
             for row in time_batch(contenders, name, workloads.batched(calibration, size)).items():
                 print(f"| {name} | {size} | {' | '.join(row)} |", flush=True)
+        if args.profile:
+            model = relayq.build(contenders.quantized, target="cuda")
+            profile = model.profile(workloads.batched(calibration, BATCHES[-1]))
+            profiles.append(f"\n{name}, batch {BATCHES[-1]}:\n\n```\n{profile}\n```")
+    print(*profiles, sep="\n")
 
 
 if __name__ == "__main__":
