@@ -8,6 +8,7 @@ import pytest
 import relayq
 from benchmarks import peers, zoo
 from relayq.ir import walk
+from support.kernels import TARGETS
 from support.networks import Network
 from support.project import run_python
 from support.service import arena_overhead, steps_for
@@ -92,6 +93,13 @@ def test_sqnr_is_within_a_decibel_of_onnxruntime_or_above(network):
 
 def test_compiled_equals_reference_by_default(network):
     assert_compiled_equals_reference(network.quantized, network.workload.evaluation[:2])
+
+
+def test_every_instruction_set_gives_the_same_bytes(network):
+    feeds = network.workload.evaluation[:2]
+    models = (relayq.build(network.quantized, target=target) for target in ["reference", *TARGETS])
+    outputs = {b"".join(model(*feed.values()).tobytes() for feed in feeds) for model in models}
+    assert len(outputs) == 1
 
 
 # The coarsest modes do damage and say so; they must be exact all the same.
