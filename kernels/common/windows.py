@@ -70,18 +70,23 @@ def window_tables(
     offsets = kinds = rows = np.zeros(1, np.int64)
     taps, inside = np.zeros(1, np.int64), np.ones((1, 1), bool)
     for slide, size, stride, positions in zip(slides, sizes, strides, out, strict=True):
-        starts, steps = (np.array(r, np.int64) for r in (slide.starts, slide.taps))
-        reach = np.add.outer(starts, steps)
-        # The taps that are inside form one run, which two counts identify.
-        runs = (reach < 0).sum(1) * (len(steps) + 1) + (reach >= size).sum(1)
-        _, examples, kind = np.unique(runs, return_index=True, return_inverse=True)
-        valid = (reach[examples] >= 0) & (reach[examples] < size)
+        starts, steps = _array(slide.starts), np.array(slide.taps, np.int64)
+        # A pixel is like the one before it, unless a tap has just entered or left the input.
+        is_new = np.zeros(len(starts) + 1, bool)
+        is_new[0] = is_new[starts.searchsorted(np.append(-steps, size - steps))] = True
+        examples, kind = starts[is_new[:-1]], is_new[:-1].cumsum() - 1
+        reach = np.add.outer(examples, steps)
+        valid = (reach >= 0) & (reach < size)
         offsets = np.add.outer(offsets, starts * stride).ravel()
         kinds = np.add.outer(kinds * len(examples), kind).ravel()
-        rows = np.add.outer(rows * positions, np.array(slide.outputs)).ravel()
+        rows = np.add.outer(rows * positions, _array(slide.outputs)).ravel()
         taps = np.add.outer(taps, steps * stride).ravel()
         both = inside[:, None, :, None] & valid[None, :, None, :]
         inside = both.reshape(len(inside) * len(valid), len(taps))
     pixels = np.empty(len(offsets), PIXEL)
     pixels["offset"], pixels["pattern"], pixels["row"] = offsets, kinds * taps.nbytes, rows
     return pixels, np.where(inside, taps, OUTSIDE)
+
+
+def _array(numbers: range) -> Array:
+    return np.arange(numbers.start, numbers.stop, numbers.step, np.int64)
