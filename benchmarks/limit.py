@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from relayq.backend.objects import load_kernel
 from relayq.backend.targets import instruction_set
 from relayq.kernels.cpu.builder import Builder, Variable
-from relayq.kernels.cpu.isa import DOT_BYTES, AvxVnni, NeonDot
+from relayq.kernels.cpu.isa import DOT_BYTES, Avx2, NeonDot
 from relayq.runtime import loader
 from relayq.runtime.threads import NativeFunction
 
@@ -23,15 +23,18 @@ class DotProducts:
         totals = [Variable(operand + chain) for chain in range(_CHAINS)]
         with v.loop(0, steps):
             for total in totals:
-                total.value = v.isa.dot(total.value, operand, operand)
+                if v.isa.has_small_dot:  # a product of constants would be moved out of the loop
+                    total.value = v.isa.dot_small_bytes(total.value, total.value, operand)
+                else:
+                    total.value = v.isa.dot(total.value, operand, operand)
         for total in totals:
             v.status.value |= total.value.lane(0).cast("int64")
 
 
 def bare_products(macs: int, target: str) -> Callable[..., object] | None:
-    """Does that many multiply-adds, on a processor that has one instruction for a dot product."""
+    """Does that many multiply-adds, on a processor that has an instruction for products of bytes."""
     isa = instruction_set(target)
-    if not isinstance(isa, AvxVnni | NeonDot):
+    if not isinstance(isa, Avx2 | NeonDot):
         return None
     run = NativeFunction(loader.address_of(load_kernel(DotProducts(), isa)))
     steps = macs // (_CHAINS * isa.lanes * DOT_BYTES)

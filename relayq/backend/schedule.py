@@ -184,11 +184,18 @@ class _Planner:
         macs: int = 0,
         fault: str = "",
     ) -> None:
-        steps = list(launches)
+        steps, label = list(launches), _label(node)
         for number, (code, tasks, arguments) in enumerate(steps, 1):
             share = macs if number == len(steps) else 0
             symbol = self.scheduler.symbols[code]
-            self.steps.append(Step(symbol, tasks, arguments, node.label, description, share, fault))
+            self.steps.append(Step(symbol, tasks, arguments, label, description, share, fault))
+
+
+def _label(node: Node) -> str:
+    """A step that the compiler added goes by the name of the tensor that it works on."""
+    while not (node.name or node.origin) and node.inputs:
+        node = node.inputs[0]
+    return node.label
 
 
 def _scratch(nbytes: int) -> Address:
