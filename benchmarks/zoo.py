@@ -86,7 +86,11 @@ def kept(
             draft = Path(scratch) / "draft"
             draft.mkdir()
             write(draft / file)
-            draft.rename(home)
+            try:
+                draft.rename(home)
+            except OSError:
+                if not home.exists():  # else another process has just made the same
+                    raise
     return home / file
 
 

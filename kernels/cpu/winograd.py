@@ -40,6 +40,7 @@ _INVERSE_OF_9, _LOST_BITS = pow(9, -1, 2**32), 6
 
 # The weights grow eightfold. These limit that, and price each byte in vector instructions.
 _MOST_WEIGHT_BYTES, _BYTE_COST = 8 << 20, 0.25
+_WEIGHT_BYTES_PER_PATCH = 128 << 10  # on a small map, the time saved is not worth the memory
 _TRANSFORM_COST = 180  # of one patch, for each vector of input or output channels
 _MOST_TILES = 9  # of patches in one task, whose points and sums should stay in cache
 _UNKNOWN_SIDE = 32  # what a size that is not fixed is taken to be
@@ -287,4 +288,5 @@ def _is_faster(conv: Node, isa: Isa) -> bool:
     products = POINTS * outputs * channels / 2 * isa.halves_cost
     ours = _patches(sides) * (products + (outputs + inputs / 2) * _TRANSFORM_COST)
     direct = math.prod(sides) * 9 * outputs * channels / 4 * isa.bytes_cost
-    return weight_bytes <= _MOST_WEIGHT_BYTES and ours + weight_bytes * _BYTE_COST < 0.9 * direct
+    room = min(_MOST_WEIGHT_BYTES, _patches(sides) * _WEIGHT_BYTES_PER_PATCH)
+    return weight_bytes <= room and ours + weight_bytes * _BYTE_COST < 0.9 * direct
