@@ -32,7 +32,7 @@ class DotProducts:
 
 
 def bare_products(macs: int, target: str) -> Callable[..., object] | None:
-    """Does that many multiply-adds, on a processor that has an instruction for products of bytes."""
+    """Does that many multiply-adds, on a processor with an instruction for byte products."""
     isa = instruction_set(target)
     if not isinstance(isa, Avx2 | NeonDot):
         return None

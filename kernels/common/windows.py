@@ -89,4 +89,4 @@ def window_tables(
 
 
 def _array(numbers: range) -> Array:
-    return np.arange(numbers.start, numbers.stop, numbers.step, np.int64)
+    return np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64)

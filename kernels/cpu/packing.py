@@ -10,8 +10,8 @@ from relayq.runtime.program import round_up
 def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int | None) -> Array:
     """(groups, columns, taps, depth) to (groups * panels, steps, width) 32-bit words.
 
-    A word is one float, or two int16 or four int8 values along the depth. Given a zero point, a panel
-    of integers has one more step, its first: `-zero_point * sum(weights)`, where the sums start.
+    A word is one float, or two int16 or four int8 values along the depth. Given a zero point,
+    an integer panel has one more step, its first: the sums start at `-zero_point * sum(weights)`.
     """
     groups, columns, taps, depth = weights.shape
     width, per_word = vectors * isa.lanes, DOT_BYTES // weights.itemsize

@@ -56,8 +56,12 @@ def test_the_largest_sums_are_exact_or_go_the_direct_way(target, zero_point, cha
 @pytest.mark.parametrize(
     ("side", "channels", "suits"),
     [
-        *[(60, 64, True), (2, 64, False), (60, 3, False), (60, 600, False)],
-        *[(28, 256, True), (14, 256, False)],
+        (60, 64, True),
+        (2, 64, False),
+        (60, 3, False),
+        (60, 600, False),
+        (28, 256, True),
+        (14, 256, False),
     ],
 )
 def test_it_suits_large_maps_with_weights_of_a_middling_size(side, channels, suits):
