@@ -12,6 +12,7 @@ from relayq.backend.device import Device, Plan
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.backend.stages import Stage, split
 from relayq.ir import Array, Function, Fusion, IRModule, Node
+from relayq.ops.fallback import warm_up
 from relayq.ops.interpreter import KnownSizes, bind_sizes, run_nodes
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.lowering import ComputeUsedRows, ConvertLayout, FuseOps, LowerRescales
@@ -95,8 +96,10 @@ class Compiled:
             for stage in self._stages
             if stage.is_native
         }
-        interpreted = [stage.function for stage in self._stages if not stage.is_native]
-        attrs = (a for part in interpreted for node in part.nodes for a in node.attrs.values())
+        interpreted = [n for s in self._stages if not s.is_native for n in s.function.nodes]
+        for node in interpreted:
+            warm_up(node)
+        attrs = (a for node in interpreted for a in node.attrs.values())
         self._bodies = {
             body: Compiled(body, device) for body in attrs if isinstance(body, Function)
         }

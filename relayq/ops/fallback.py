@@ -1,12 +1,13 @@
 """One ONNX node, run by the reference implementation in the `onnx` package."""
 
+import contextlib
 import functools
 from typing import Any
 
 import numpy as np
 
 from relayq.errors import Error
-from relayq.ir import Array, Op, TensorType
+from relayq.ir import Array, Node, Op, TensorType
 from relayq.ir.types import require
 
 
@@ -41,3 +42,10 @@ def _reference(*operands: Array, kind: str, opset: int, node: Array, results: An
 
 # Not pure: some ONNX operators draw random numbers.
 reference = Op("onnx.reference", _reference_type, _reference, pure=False)
+
+
+def warm_up(node: Node) -> None:
+    """Loading `onnx.reference` takes most of a second, which no call should have to wait for."""
+    if node.op is reference:
+        with contextlib.suppress(Exception):  # it is reported if the node ever runs
+            _evaluator(node.attrs["node"].tobytes(), node.attrs["opset"])

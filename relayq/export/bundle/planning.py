@@ -75,7 +75,7 @@ def _require_fixed_sizes(function: Function) -> None:
     if sources:
         raise Error(
             f"a bundle is for one set of shapes, but the data decides a size in "
-            f"{listed(dict.fromkeys(sources.values()), 10, str)}; {_REMEDY}"
+            f"{listed(dict.fromkeys(sources.values()), 3, str)}; {_REMEDY}"
         )
 
 
