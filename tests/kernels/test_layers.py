@@ -106,7 +106,7 @@ def test_extreme_bytes_do_not_saturate(target):
     check(y, None, target, {"x": np.full(x.shape, 255, np.uint8)})
 
 
-@pytest.mark.parametrize("large_share", [0, 0.004])
+@pytest.mark.parametrize("large_share", [0, 0.004, 0.15])
 @pytest.mark.parametrize("window", [(), (2, 3), (5,)])
 def test_a_few_large_weights_among_small_ones_do_not_saturate(target, large_share, window):
     """Pairs of 64 are the largest that 16 bits hold, and 64 with 65 the least that they do not."""
