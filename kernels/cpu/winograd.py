@@ -28,8 +28,8 @@ from relayq.kernels.cpu.isa import DOT_BYTES, HALF, Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
+from relayq.ops.bounds import accumulator_bounds
 from relayq.ops.windows import window_axes
-from relayq.passes.quantization.bounds import accumulator_bounds
 from relayq.runtime.program import round_up
 
 SIDE, OUT_SIDE = 6, 4

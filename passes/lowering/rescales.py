@@ -11,8 +11,8 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Node, Role, Uses, const, rule
 from relayq.ops import qnn
+from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.base import RulePass
-from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
 
 
 class _Term(NamedTuple):

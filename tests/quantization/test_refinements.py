@@ -7,8 +7,8 @@ import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
+from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.calibration.choosing import helpful
 from relayq.passes.quantization.methods import balancing, error_feedback, layer_rows
 from relayq.passes.quantization.methods.error_feedback import round_with_feedback

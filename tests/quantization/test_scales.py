@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from relayq.passes.quantization.bounds import accumulator_bounds
+from relayq.ops.bounds import accumulator_bounds
 from relayq.passes.quantization.calibration.modes import MODES, SquaredError
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.statistics import Statistics

@@ -113,3 +113,17 @@ def test_a_model_fixed_at_one_sample_refuses_none(target):
     model = relayq.build(module_of(ops.relu(var("x", (1, 3)))), target=target)
     with pytest.raises(relayq.Error, match=r"has shape \(0, 3\)"):
         model(np.zeros((0, 3)))
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_a_token_beyond_an_int8_vocabulary_is_an_error(target):
+    words = ops.take(weights(100, 32), var("ids", ("n",), "int64"), axis=0).replace(name="words")
+    mod = module_of(ops.dense(words, weights(8, 32)))
+    qmod = relayq.quantize(mod, calibrate_mode="global_scale")
+    assert "int8" in {node.dtype for node in qmod.main.nodes if node.op is ops.take}
+    with guard_pages():
+        model = relayq.build(qmod, target=target)
+    for token in (100, -101, 2**32):
+        with pytest.raises(relayq.Error, match=r"'words'.*out of range"):
+            model([0, token])
+    np.testing.assert_array_equal(*model([99, -1]))

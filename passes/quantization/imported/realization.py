@@ -9,7 +9,7 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Function, Node, const, map_functions
 from relayq.ops import qnn
-from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
+from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.imported import operators
 from relayq.passes.quantization.imported.constants import Stored

@@ -10,7 +10,7 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Node, const
 from relayq.ops import qnn
-from relayq.passes.quantization.bounds import INT32_MAX
+from relayq.ops.bounds import INT32_MAX
 from relayq.passes.quantization.realization.values import Sum, Term
 from relayq.passes.quantization.scales import Grid
 

@@ -10,7 +10,7 @@ from relayq import ops
 from relayq.ir import Array, Node, const
 from relayq.ir.node import freeze
 from relayq.ops import qnn
-from relayq.passes.quantization.bounds import INT32_MAX, accumulator_bounds
+from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.realization.values import Accumulator, Codes, Rows

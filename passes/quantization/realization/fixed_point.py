@@ -14,7 +14,7 @@ import numpy as np
 
 from relayq.ir import Array, Node, const
 from relayq.ops import qnn
-from relayq.passes.quantization.bounds import INT32_MAX
+from relayq.ops.bounds import INT32_MAX
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.realization.accumulators import (

@@ -15,7 +15,7 @@ from relayq.export.onnx.writer import Operand, Writer, emits, ints
 from relayq.ir import Array, Node
 from relayq.ir.types import require
 from relayq.ops import qnn
-from relayq.passes.quantization.bounds import accumulator_bounds
+from relayq.ops.bounds import accumulator_bounds
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.scales import Grid, Range
 
