@@ -194,7 +194,7 @@ class _Planner:
 def _label(node: Node) -> str:
     """A step that the compiler added goes by the name of the tensor that it works on."""
     while not (node.name or node.origin) and node.inputs:
-        node = node.inputs[0]
+        node = next((x for x in node.inputs if not x.is_const), node.inputs[0])
     return node.label
 
 

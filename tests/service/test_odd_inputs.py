@@ -117,13 +117,13 @@ def test_a_model_fixed_at_one_sample_refuses_none(target):
 
 @pytest.mark.parametrize("target", ["cpu", "reference"])
 def test_a_token_beyond_an_int8_vocabulary_is_an_error(target):
-    words = ops.take(weights(100, 32), var("ids", ("n",), "int64"), axis=0).replace(name="words")
+    words = ops.take(weights(100, 32), var("ids", ("n",), "int64"), axis=0)
     mod = module_of(ops.dense(words, weights(8, 32)))
     qmod = relayq.quantize(mod, calibrate_mode="global_scale")
     assert "int8" in {node.dtype for node in qmod.main.nodes if node.op is ops.take}
     with guard_pages():
         model = relayq.build(qmod, target=target)
     for token in (100, -101, 2**32):
-        with pytest.raises(relayq.Error, match=r"'words'.*out of range"):
+        with pytest.raises(relayq.Error, match=r"at '(ids|take)': an index is out of range"):
             model([0, token])
     np.testing.assert_array_equal(*model([99, -1]))
