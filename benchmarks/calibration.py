@@ -32,7 +32,10 @@ def cost(source: Path, feeds: Sequence[Feed], method: str) -> tuple[float, float
     """Seconds, and peak gigabytes. `method` is a calibration mode, or NNCF."""
     warnings.simplefilter("ignore", relayq.AccuracyWarning)
     if method == _NNCF:
-        import_module("nncf")  # loading a library is not part of the time
+        # Where PyTorch is installed NNCF loads it, for nothing: seconds, and half a gigabyte.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        for library in ("nncf", "openvino"):  # loading them is not part of the time
+            import_module(library)
     start = time.perf_counter()
     if method == _NNCF:
         with redirect_stdout(sys.stderr):
