@@ -8,7 +8,7 @@ from relayq.ir import const
 from relayq.kernels.cuda import layers
 from relayq.kernels.cuda.tiling import TILINGS
 from relayq.ops import qnn
-from support.cuda import check, layer_on
+from support.cuda import check, layer_on, slow_on_the_simulator
 from support.kernels import draw, rescaled, var
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -24,6 +24,7 @@ def rng():
     return np.random.default_rng(0)
 
 
+@slow_on_the_simulator
 @on_every_engine
 def test_a_tiled_convolution_with_ragged_edges(rng, dtype, engine):
     """Two tiles of rows that span two images, and a depth that ends inside a step."""
@@ -41,6 +42,7 @@ def test_a_tiled_dense_layer_with_many_tiles_of_columns(rng, dtype, engine):
     assert kernel.endswith(engine)
 
 
+@slow_on_the_simulator
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def test_every_tiling_gives_the_same_bytes(rng, tiling, monkeypatch):
     """More steps than buffers, a ragged tile, and an operand that differs by row."""

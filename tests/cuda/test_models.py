@@ -11,13 +11,14 @@ from relayq.backend.cuda import compiler
 from relayq.ir import const
 from relayq.kernels.cuda.kernel import Divisor, Items
 from support import sqnr_db
-from support.cuda import DeviceInput, assert_same, residual_network
+from support.cuda import DeviceInput, assert_same, residual_network, slow_on_the_simulator
 from support.kernels import draw, module_of, var
 from support.project import run_python
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": "0"}
 
 
+@slow_on_the_simulator
 @pytest.mark.parametrize(
     "options", [{"calibrate_mode": "max"}, {"weight_scale": "power2"}], ids=str
 )
@@ -31,6 +32,7 @@ def test_a_quantized_network_gives_the_interpreters_bytes(gpu, options):
     assert model._run.is_native
 
 
+@slow_on_the_simulator
 def test_a_quantized_transformer_block(gpu):
     rng = np.random.default_rng(0)
 

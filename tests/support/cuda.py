@@ -1,12 +1,17 @@
 """Checks of the CUDA back end against the reference interpreter."""
 
 import numpy as np
+import pytest
 
 import relayq
 from relayq import ops
 from relayq.ir import const
 from relayq.ops import qnn
 from support.kernels import draw, module_of, var, weights_for
+
+slow_on_the_simulator = pytest.mark.parametrize(
+    "gpu", [pytest.param("simulator", marks=pytest.mark.slow), "ptx", "hardware"], indirect=True
+)
 
 
 def layer_on(x, op, weight_shape, rng, **attrs):
