@@ -1,5 +1,6 @@
 """What lets large models and long calibrations fit in memory, and stop when they are told to."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -39,6 +40,7 @@ def test_ctrl_c_ends_an_endless_calibration_with_nothing_but_its_traceback():
     with subprocess.Popen(
         [sys.executable, "-c", ENDLESS],
         cwd=REPOSITORY / "tests",
+        env=os.environ | {"PYTHONPATH": str(REPOSITORY)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
