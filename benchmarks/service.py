@@ -49,17 +49,27 @@ def _commands(model: Contenders, folder: Path) -> dict[str, list[object]]:
     ours, feed, threads = folder / "model.rq", folder / "feed.npz", usable_cores()
     relayq.save(model.quantized, ours)
     np.savez(feed, **calibration[0])
-    if source.stem in zoo.TRANSFORMERS:  # its faster form for these
-        onnxruntime = peers.onnxruntime_dynamic(source)
-    else:
-        onnxruntime = peers.onnxruntime_static(source, calibration)
-    openvino = ["openvino", peers.openvino_static(source, calibration), feed, threads]
-    return {
-        RELAYQ_INT8: ["relayq", ours, feed, threads],
-        "ONNX Runtime int8": ["onnxruntime", onnxruntime, feed, threads],
-        "OpenVINO int8": openvino,
-        "OpenVINO int8, with its model cache": [*openvino, folder / "compiled"],
-    }
+    commands: dict[str, list[object]] = {RELAYQ_INT8: ["relayq", ours, feed, threads]}
+    with _unless_it_fails("ONNX Runtime"):
+        if source.stem in zoo.TRANSFORMERS:  # its faster form for these
+            onnxruntime = peers.onnxruntime_dynamic(source)
+        else:
+            onnxruntime = peers.onnxruntime_static(source, calibration)
+        commands["ONNX Runtime int8"] = ["onnxruntime", onnxruntime, feed, threads]
+    with _unless_it_fails("OpenVINO"):
+        openvino = ["openvino", peers.openvino_static(source, calibration), feed, threads]
+        commands["OpenVINO int8"] = openvino
+        commands["OpenVINO int8, with its model cache"] = [*openvino, folder / "compiled"]
+    return commands
+
+
+@contextlib.contextmanager
+def _unless_it_fails(peer: str) -> Iterator[None]:
+    """A peer that is absent, or cannot quantize the model, costs only its own rows."""
+    try:
+        yield
+    except Exception as problem:
+        print(f"{peer} was left out: {problem!r}", file=sys.stderr)
 
 
 def _time_process(job: Sequence[object], folder: Path) -> tuple[float, float]:

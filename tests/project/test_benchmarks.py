@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import scores, summary, workloads, zoo
+from benchmarks import peers, scores, service, summary, workloads, zoo
+from benchmarks.contenders import Contenders
 from benchmarks.measure import Result
 from benchmarks.table import Table
 from support import shared_path, skip_if_unavailable
@@ -140,21 +141,37 @@ def test_a_second_process_compiles_nothing():
 @pytest.mark.slow
 def test_calibration_is_costed_and_scored():
     shared_path("models/onnx/mnist-8.onnx")
-    rows = cells(run_python("-m", "benchmarks.calibration", "mnist-8", "--samples", 20))
-    costs = {row[1]: row[2:] for row in rows if row[0] == "mnist-8"}
-    assert 0 < float(costs["max"][1]) < 4
-    assert "auto" in costs
-    assert float(rows[-1][3]) > 30
+    printed = run_python("-m", "benchmarks.calibration", "mnist-8", "--samples", 20)
+    costs, options, counts = (cells(part)[2:] for part in printed.strip().split("\n\n")[1:])
+    assert [row[1] for row in costs[:2]] == ["max", "auto"]
+    assert 0 < float(costs[0][3]) < 4
+    assert [row[1] for row in options] == ["max", "auto", "power2"]
+    assert all(float(row[2]) > 30 for row in options)
+    assert float(counts[0][3]) > 30
 
 
 @pytest.mark.slow
 def test_a_service_is_measured_beside_the_peers(tmp_path):
-    shared_path("models/onnx/mnist-8.onnx")
+    name = "silero_vad_16k_sequence"
+    shared_path(f"models/onnx/{name}.onnx")
     pytest.importorskip("nncf")
-    printed = run_python("-m", "benchmarks.service", "mnist-8", "--rounds", 1, RELAYQ_ZOO=tmp_path)
+    printed = run_python("-m", "benchmarks.service", name, "--rounds", 1, RELAYQ_ZOO=tmp_path)
     starts, crowds, arenas, growths = (cells(part)[2:] for part in printed.split("\n\n")[1:])
     assert [row[1].split()[0] for row in starts] == ["relayq", "ONNX", "OpenVINO", "OpenVINO"]
     assert crowds[0][1:3] == ["1", "0"]
     assert 1 <= float(arenas[0][-1]) <= 1.1
     assert len(growths) == 2
     assert all(float(cell) > 0 for row in (*starts, *crowds, *growths) for cell in row[-3:])
+
+
+@pytest.mark.slow
+def test_a_peer_that_cannot_quantize_a_model_is_left_out_of_start_up(monkeypatch, capsys):
+    def refuse(*arguments):
+        raise ValueError("an unknown operator")
+
+    monkeypatch.setattr(peers, "onnxruntime_static", refuse)
+    monkeypatch.setattr(peers, "openvino_static", refuse)
+    source = shared_path("models/onnx/mnist-8.onnx")
+    model = Contenders(source, workloads.load("mnist-8", samples=0).calibration)
+    assert [row[0] for row in service.start_rows(model, rounds=1)] == ["relayq int8"]
+    assert capsys.readouterr().err.count("an unknown operator") == 2
