@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from relayq.runtime.program import Address, Buffer, Step, Storage, round_up
 
@@ -11,23 +11,19 @@ Layout = tuple[dict[Buffer, int], int]  # the offset of each buffer, and the are
 
 # A layout this close to the least possible size is good enough, and planning stops.
 _SLACK = 1.02
-_MOST_TRIES = 12
+_MOST_ROUNDS = 12
 
 
 def plan_arena(steps: Sequence[Step]) -> Layout:
-    """The largest buffers take the lowest gaps first. If that wastes room, try other orders."""
+    """Buffers take the lowest gaps in turn. The order that wastes the least room wins."""
     lives = lives_of(steps)
     least = most_bytes_alive(lives)
-    order = sorted(lives, key=lambda buffer: -buffer.nbytes)
-    best = layout = _first_fit(order, lives)
-    for _ in range(_MOST_TRIES):
-        if best[1] <= _SLACK * least:
+    tried = []
+    for offsets, size in _layouts(lives, least):
+        tried.append((offsets, size))
+        if size <= _SLACK * least:
             break
-        # Those that ended up too high choose first next time.
-        order.sort(key=_ends_below(layout[0], least))
-        layout = _first_fit(order, lives)
-        best = min(best, layout, key=lambda candidate: candidate[1])
-    return best
+    return min(tried, key=lambda layout: layout[1])
 
 
 def lives_of(steps: Sequence[Step]) -> Lives:
@@ -44,6 +40,17 @@ def most_bytes_alive(lives: Lives) -> int:
     changes = [(life.start, round_up(buffer.nbytes)) for buffer, life in lives.items()]
     changes += [(life.stop, -round_up(buffer.nbytes)) for buffer, life in lives.items()]
     return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+
+
+def _layouts(lives: Lives, least: int) -> Iterator[Layout]:
+    by_size = sorted(lives, key=lambda buffer: -buffer.nbytes)
+    # Short-lived scratch, placed first, can leave no gap for the tensors that outlast it.
+    by_area = sorted(lives, key=lambda buffer: -buffer.nbytes * len(lives[buffer]))
+    for _, order in itertools.product(range(_MOST_ROUNDS), (by_size, by_area)):
+        offsets, size = _first_fit(order, lives)
+        yield offsets, size
+        # Those that ended up too high choose first next time.
+        order.sort(key=_ends_below(offsets, least))
 
 
 def _ends_below(offsets: Mapping[Buffer, int], limit: int) -> Callable[[Buffer], bool]:

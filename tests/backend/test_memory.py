@@ -23,6 +23,19 @@ def test_a_chain_that_largest_first_packs_badly_wastes_nothing():
     assert arena_overhead([step(a, b) for a, b in itertools.pairwise(buffers)]) == 1
 
 
+def test_skip_connections_beside_larger_scratch_buffers_waste_nothing():
+    first, second, small = (Buffer(Storage.ARENA, 64 * size) for size in (392, 392, 98))
+    scratch = [Buffer(Storage.ARENA, 64 * 540) for _ in range(4)]
+    steps = [
+        step(first),
+        step(*scratch[:2], small),
+        step(first, small, second),
+        step(*scratch[2:]),
+        step(second),
+    ]
+    assert arena_overhead(steps) == 1
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_buffers_that_are_alive_together_never_overlap(seed):
     rng = np.random.default_rng(seed)
