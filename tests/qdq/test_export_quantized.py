@@ -87,6 +87,29 @@ def test_the_grid_of_a_residual_branch_clips_nothing_that_the_sum_keeps(tmp_path
     assert qdq.agreement(qmod, path, feeds) >= 28
 
 
+@pytest.mark.parametrize("shortcut", [(0, 1), (1 / 30, 1 / 30)], ids=["large", "small"])
+def test_equalizing_a_residual_sum_does_not_coarsen_its_branch(shortcut, tmp_path):
+    """A few channels of the sum are 30 times smaller than the others, and matter as much."""
+    text = """g (float[1, 512, 4, 4] x) => (float[1, 512, 4, 4] y) {
+        stem = Conv(x, first)
+        shortcut = Relu(stem)
+        branch = Conv(shortcut, second)
+        sum = Add(branch, shortcut)
+        kept = Relu(sum)
+        y = Conv(kept, last)
+    }"""
+    mix = normal(512, 512, 1, 1) / 16
+    sizes, kept = np.repeat(np.float32([(1 / 30, 1), shortcut]), (8, 504), 1)[..., None, None]
+    first = np.eye(512, dtype=np.float32)[..., None, None] * kept
+    second = mix * sizes[..., None] / kept.max()
+    model = parse_onnx(text, first=first, second=second, last=mix / sizes)
+    feeds = qdq.samples(1, 512, 4, 4, count=16)
+    qmod, path = exported(model, feeds, tmp_path)
+    assert np.ndim(relayq.layers(qmod)[-1].input_scale)
+    assert qdq.scales(relayq.frontend.from_onnx(path)[0]) == qdq.scales(qmod)
+    assert qdq.agreement(qmod, path, feeds) >= 33
+
+
 @pytest.mark.parametrize("mode", ["auto", "max"])
 def test_transformer(mode, tmp_path):
     qmod, path = exported(

@@ -13,6 +13,7 @@ from relayq.export.onnx import (  # noqa: F401 - importing a family registers it
     movement,
     quantized,
     recurrent,
+    rescale,
 )
 from relayq.export.onnx.graph import Claim, Serializer, Tensor
 from relayq.export.onnx.writer import OPSET, Model, Writer
