@@ -47,7 +47,8 @@ class BindParams:
         if not constants:
             return mod
         free = [param for param in main.params if param not in constants]
-        return mod.with_main(Function(free, substitute(main.outputs, constants), main.output_names))
+        outputs = substitute(main.outputs, constants)
+        return mod.with_main(Function(free, outputs, main.output_names, main.conditions))
 
     def _constant(self, param: Node, array: Array) -> Node:
         return const(array, param.dtype)

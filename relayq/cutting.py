@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import (
+    Condition,
     Dim,
     Function,
     IRModule,
@@ -20,6 +22,7 @@ from relayq.ir import (
     Symbolic,
     TensorType,
     const,
+    dims,
     require_module,
     substitute,
     symbol,
@@ -59,6 +62,7 @@ def cut(
     kept = [param for param in main.params if param in reached and param not in starts]
     new = _rebuilt(starts, kept, inner)
     part = Function([new[x] for x in (*starts, *kept)], [new[x] for x in ends.values()], ends)
+    part = part.with_conditions(_conditions(main, inner, new))
     crossing = {
         **{name: node for node, name in starts.items()},
         **{p.label: p for p in kept},
@@ -183,6 +187,19 @@ def _rebuilt(starts: Mapping[Node, str], kept: list[Node], inner: list[Node]) ->
                 pair for pair in zip(node.shape, new[node].shape, strict=True) if pair[0] != pair[1]
             )
     return new
+
+
+def _conditions(main: Function, inner: list[Node], new: Mapping[Node, Node]) -> Iterator[Condition]:
+    """Those of `main`, in the part's sizes, but for the ones whose layer was cut off."""
+    whole, part = ({x.origin.layer for x in nodes if x.origin} for nodes in (main.nodes, inner))
+    tensors = [(old, x) for old, x in new.items() if isinstance(old.type, TensorType)]
+    renamed = {a: b for old, x in tensors for a, b in zip(old.shape, x.shape, strict=True)}
+    present = {name for size in renamed.values() for name in dims.symbols(size)}
+    for condition in main.conditions:
+        size, other = (renamed.get(dim, dim) for dim in (condition.size, condition.other))
+        kept = dataclasses.replace(condition, size=size, other=other)
+        if kept.layer not in whole - part and kept.symbols <= present:
+            yield kept
 
 
 def _rename_product(reshape: Node, source: Node, renamed: dict[Dim, Dim]) -> None:

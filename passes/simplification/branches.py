@@ -18,7 +18,7 @@ def inline_known_branch(node: Node, uses: Uses) -> Node | None:
         *(x.type for x in operands),
         *choice.attrs["results"],
     ]
-    if not same_types or not all(map(is_pure, branch.nodes[len(operands) :])):
+    if not same_types or branch.conditions or not all(map(is_pure, branch.nodes[len(operands) :])):
         return None
     output = branch.outputs[node.attrs["index"]]
     return substitute([output], dict(zip(branch.params, operands, strict=True)))[0]

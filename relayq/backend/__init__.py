@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Protocol
 
 from relayq.backend.batches import CompiledInParts
+from relayq.backend.checked import Checked
 from relayq.backend.compiled import Compiled
 from relayq.backend.cpu import Cpu
 from relayq.backend.targets import CUDA, REFERENCE, instruction_set
@@ -36,7 +38,8 @@ def compile_function(
 
         return Compiled(function, Cuda(find_gpu()))
     if target != REFERENCE:
-        return CompiledInParts(function, Cpu(instruction_set(target), threads))
+        in_parts = functools.partial(CompiledInParts, device=Cpu(instruction_set(target), threads))
+        return Checked(function, in_parts) if function.conditions else in_parts(function)
 
     def run(arrays: Sequence[Array], *, times: list[StepTime] | None = None) -> list[Array]:
         start = time.perf_counter()

@@ -11,7 +11,7 @@ import numpy as np
 from relayq.backend.device import Device, Plan
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.backend.stages import Stage, split
-from relayq.ir import Array, Function, Fusion, IRModule, Node
+from relayq.ir import Array, Function, Fusion, IRModule, Node, check_conditions
 from relayq.ops.fallback import warm_up
 from relayq.ops.interpreter import KnownSizes, bind_sizes, run_nodes
 from relayq.passes.base import Pass, Sequential
@@ -119,12 +119,15 @@ class Compiled:
         arrays = list(map(self._device.to_host, arrays))
         sizes = dict(sizes or {})
         bind_sizes([param.tensor for param in self._function.params], arrays, sizes)
+        check_conditions(self._function.conditions, sizes)
         values: dict[Node, Array] = dict(zip(self._function.params, arrays, strict=True))
         uses = collections.Counter(x for stage in self._stages for x in stage.inputs)
         uses.update(self._function.outputs)
         for stage in self._stages:
             inputs = [values[x] for x in stage.inputs]
             values.update(zip(stage.outputs, self._run(stage, inputs, sizes, times), strict=True))
+            if not stage.is_native:  # it may have revealed a size
+                check_conditions(self._function.conditions, sizes)
             uses.subtract(stage.inputs)
             for x in stage.inputs:
                 if not uses[x]:

@@ -12,7 +12,7 @@ from relayq import ops
 from relayq.backend.device import Device
 from relayq.backend.memory import plan_arena
 from relayq.backend.placement import JOINS, VIEWS, borders, choose_homes, dense_view, parts
-from relayq.ir import ITEM, Array, Function, Node, Sizes, TensorType, fixed
+from relayq.ir import ITEM, Array, Function, Node, Sizes, TensorType, check_conditions, fixed
 from relayq.ir.rewriting import specialize_attr, specialize_nodes
 from relayq.kernels.common.kernel import Call, Kernel, Launch
 from relayq.passes.lowering.fuse import varying_nodes
@@ -53,6 +53,7 @@ class Scheduler:
         self.symbols = {code: device.load(code) for code in dict.fromkeys(codes)}
 
     def program(self, sizes: Sizes) -> Program:
+        check_conditions(self.function.conditions, sizes)
         return _Planner(self, sizes).program()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from relayq.frontend.shape_arithmetic import ShapeArithmetic, is_small, is_unwie
 from relayq.ir import (
     VAR,
     Array,
+    Condition,
     Dim,
     Function,
     Node,
@@ -21,6 +23,7 @@ from relayq.ir import (
     Shape,
     Symbolic,
     TensorType,
+    check_conditions,
     const,
     dims,
     fixed,
@@ -45,6 +48,7 @@ class Builder:
         # Each accepted node's place in time, which tells a body's nodes from those around it.
         self._accepted: dict[Node, int] = {}
         self._symbols = Names()
+        self._conditions: list[Condition] = []
         # For each size that depends on data, the node that reveals it; None until it is accepted.
         self._sources: dict[str, Node | None] = {}
 
@@ -84,6 +88,19 @@ class Builder:
         self.weights[node] = value
         self.arithmetic.assume(node, value)
         return node
+
+    def require(self, condition: Condition) -> None:
+        """Have the graph that is being built check a condition whenever it runs."""
+        self._conditions.append(condition)
+
+    @contextlib.contextmanager
+    def conditions_apart(self) -> Iterator[list[Condition]]:
+        """Collect the conditions of a branch or a loop's body, which hold only if it runs."""
+        outer, self._conditions = self._conditions, []
+        try:
+            yield self._conditions
+        finally:
+            self._conditions = outer
 
     def is_static(self, node: Node) -> bool:
         """Whether the node's value depends on nothing but weights, constants and sizes."""
@@ -223,7 +240,8 @@ class Builder:
         weights = {node: value for node, value in self.weights.items() if node in read}
         require(outputs, "the model has no output")
         params = {node.label: np.array(value) for node, value in weights.items()}
-        return Function([*inputs, *weights], outputs, names), params
+        check_conditions(self._conditions, {})
+        return Function([*inputs, *weights], outputs, names, self._conditions), params
 
 
 class _Outer:

@@ -42,6 +42,9 @@ def _difference(lhs: Comparable, rhs: Comparable, map_free_vars: bool) -> str | 
     if isinstance(lhs, Function) and isinstance(rhs, Function):
         if (len(lhs.params), len(lhs.outputs)) != (len(rhs.params), len(rhs.outputs)):
             return f"{lhs!r} differs from {rhs!r}"
+        needs = [{(c.size, c.relation, c.other) for c in f.conditions} for f in (lhs, rhs)]
+        if needs[0] != needs[1]:
+            return "the functions have different conditions on their sizes"
         return _graph_difference(lhs.outputs + lhs.params, rhs.outputs + rhs.params)
     if isinstance(lhs, Node) and isinstance(rhs, Node):
         if not map_free_vars and free_vars(lhs) != free_vars(rhs):

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from relayq.errors import Error, suggest
+from relayq.ir.conditions import Condition
 from relayq.ir.lazy import cached_property
 from relayq.ir.node import VAR, Attrs, Node, freeze
 from relayq.ir.types import TensorType, require
@@ -51,12 +52,15 @@ class Function:
     outputs: tuple[Node, ...]
     # Kept apart from the nodes' names: rewriting may merge an output with another tensor.
     output_names: tuple[str, ...]
+    # Checked each time that it runs on new sizes. No node holds them, so no rewrite meets them.
+    conditions: tuple[Condition, ...]
 
     def __init__(
         self,
         params: Iterable[Node],
         body: Node | Sequence[Node],
         output_names: Iterable[str] | TensorType | None = None,
+        conditions: Iterable[Condition] = (),
     ) -> None:
         outputs = _as_nodes(body)
         params = _as_nodes(params)
@@ -69,6 +73,8 @@ class Function:
         object.__setattr__(self, "params", params)
         object.__setattr__(self, "outputs", outputs)
         object.__setattr__(self, "output_names", names)
+        open_ones = (condition for condition in conditions if not condition.always_holds)
+        object.__setattr__(self, "conditions", tuple(dict.fromkeys(open_ones)))
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -96,11 +102,16 @@ class Function:
     def with_outputs(self, outputs: Sequence[Node]) -> Function:
         if tuple(outputs) == self.outputs:
             return self
-        return Function(self.params, outputs, self.output_names)
+        return Function(self.params, outputs, self.output_names, self.conditions)
+
+    def with_conditions(self, conditions: Iterable[Condition]) -> Function:
+        """The same graph, with these conditions in place of its own."""
+        return Function(self.params, self.outputs, self.output_names, conditions)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With the nodes in order, pickle has met the inputs of each, and so never goes deep."""
-        return _restored, (self.nodes, self.params, self.outputs, self.output_names)
+        fields = self.params, self.outputs, self.output_names, self.conditions
+        return _restored, (self.nodes, *fields)
 
     def __str__(self) -> str:
         return str(IRModule({"main": self}))

@@ -17,6 +17,7 @@ import numpy as np
 from relayq.errors import Error
 from relayq.ir import dims
 from relayq.ir.attributes import declared, require_kinds
+from relayq.ir.conditions import Condition
 from relayq.ir.dims import Dim
 from relayq.ir.function import Function, IRModule
 from relayq.ir.node import Node, Origin, as_operand, const, freeze, lookup, variable
@@ -112,6 +113,9 @@ class _Parser:
         outer, self._scope = self._scope, {}
         params = self._list("(", self._param, ")")
         self._expect("{")
+        conditions = []
+        while self._accept("require"):
+            conditions.append(self._condition())
         while not self._accept("return"):
             self._statement()
         results = [self._result()]
@@ -124,7 +128,16 @@ class _Parser:
         for (node, given), default in zip(results, function.output_names, strict=True):
             own = default if node.name is None or node.name in names else node.name
             names.append(own if given is None else given)
-        return Function(params, function.outputs, names)
+        return Function(params, function.outputs, names, conditions)
+
+    def _condition(self) -> Condition:
+        relation = self._take(PLAIN_NAME, "a relation")
+        sizes = self._list("(", self._dim, ")")
+        if len(sizes) != 2:
+            raise Error(f"{relation} takes two sizes, not {len(sizes)}")
+        reason = self._string()
+        layer = self._string() if self._accept("from") else ""
+        return Condition(sizes[0], relation, sizes[1], reason, layer)
 
     def _param(self) -> Node:
         reference = self._take("%.+", "a parameter")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from relayq.ir.conditions import Condition
 from relayq.ir.dims import Symbolic
 from relayq.ir.equality import attr_key
 from relayq.ir.function import Function, IRModule
@@ -37,6 +38,11 @@ def _name(name: str) -> str:
     return name if re.fullmatch(PLAIN_NAME, name) else json.dumps(name)
 
 
+def _condition(c: Condition) -> str:
+    text = f"require {c.relation}({c.size}, {c.other}) {json.dumps(c.reason)}"
+    return f"{text} from {json.dumps(c.layer)}" if c.layer else text
+
+
 def _encoded(array: Array) -> str:
     raw = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
     return f'{TensorType.of(array)} "{base64.b64encode(raw).decode()}"'
@@ -61,7 +67,7 @@ class _Printer:
             return f"{references[node]}: {self.attr(node.type)}"
 
         params = ", ".join(map(declare, function.params))
-        lines = []
+        lines = list(map(_condition, function.conditions))
         for node in function.nodes[len(function.params) :]:
             if node.is_const and node.name is None:
                 references[node] = self._array(node.value)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from relayq.ir import dims
+from relayq.ir.conditions import check_conditions
 from relayq.ir.dims import Sizes, Symbolic
 from relayq.ir.function import Function, walk
 from relayq.ir.node import Node, Op
@@ -134,9 +135,16 @@ def map_functions(node: Node, change: Callable[[Function], Function]) -> Node:
 
 def specialize(function: Function, sizes: Sizes) -> Function:
     """Give symbols their values. Every type rule runs again, so sizes that clash are errors."""
+    check_conditions(function.conditions, sizes)
+    return _specialized(function, sizes)
+
+
+def _specialized(function: Function, sizes: Sizes) -> Function:
+    """A condition that fails stays, since a branch or a loop's body may never run."""
     new = specialize_nodes(function.nodes, sizes)
     params, outputs = ([new[n] for n in side] for side in (function.params, function.outputs))
-    return Function(params, outputs, function.output_names)
+    conditions = (condition.at(sizes) for condition in function.conditions)
+    return Function(params, outputs, function.output_names, conditions)
 
 
 def specialize_nodes(nodes: Sequence[Node], sizes: Sizes) -> dict[Node, Node]:
@@ -155,7 +163,7 @@ def specialize_attr(value: Any, sizes: Sizes) -> Any:
     if isinstance(value, TensorType):
         return value.with_shape(specialize_attr(value.shape, sizes))
     if isinstance(value, Function):
-        return specialize(value, sizes)
+        return _specialized(value, sizes)
     if isinstance(value, tuple):
         items = tuple(specialize_attr(item, sizes) for item in value)
         return value if all(a is b for a, b in zip(items, value, strict=True)) else items

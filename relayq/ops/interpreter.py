@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relayq.errors import Error
-from relayq.ir import Array, Function, Node, Symbolic, TensorType, dims
+from relayq.ir import Array, Function, Node, Symbolic, TensorType, check_conditions, dims
 from relayq.ir.rewriting import specialize_attr
 from relayq.runtime.limits import require_memory
 
@@ -29,9 +29,13 @@ def run_nodes(
     """The same, adding to `sizes`. A value is dropped as soon as its last reader has run."""
     values: dict[Node, Any] = dict(zip(function.params, arguments, strict=True))
     bind_sizes([param.tensor for param in function.params], arguments, sizes)
+    check_conditions(function.conditions, sizes)
     uses = function.uses()
     for node in function.nodes[len(function.params) :]:
+        known = len(sizes)
         values[node] = evaluate(node, [values[x] for x in node.inputs], sizes, run)
+        if len(sizes) > known:
+            check_conditions(function.conditions, sizes)
         for operand in node.inputs:
             uses[operand] -= 1
             if not uses[operand]:

@@ -21,7 +21,7 @@ def partition_conversions(mod: IRModule, fully_integral: bool) -> IRModule:
     entries.sort(key=lambda node: main.params.index(node if node in params else node.inputs[0]))
 
     entry_names, result_names = _names(entries, "input"), _names(results, "output")
-    core = _between(entries, entry_names, results, result_names)
+    core = _between(entries, entry_names, results, result_names).with_conditions(main.conditions)
     if fully_integral:
         _require_integer(core)
     parts = {

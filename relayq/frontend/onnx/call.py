@@ -16,7 +16,7 @@ from onnx import NodeProto
 
 from relayq.errors import Error
 from relayq.frontend.builder import Builder
-from relayq.ir import Array, Dim, Node, Origin, Shape, const, free_vars
+from relayq.ir import Array, Condition, Dim, Node, Origin, Shape, const, free_vars
 
 if TYPE_CHECKING:
     from relayq.frontend.onnx.scope import Scope
@@ -104,6 +104,12 @@ class Call:
     def accept(self, *nodes: Node) -> list[Node]:
         """Settle nodes early, as those around a body and inside it must be."""
         return self.builder.accept(nodes, (), self.origin)
+
+    def require(self, size: Dim, relation: str, other: Dim, problem: str) -> None:
+        """Refuse the sizes at which the node has no meaning, or another than the one we give it."""
+        layer, kind = self.origin.layer, self.origin.op
+        reason = f"the {kind} at {layer!r} {problem}"
+        self.builder.require(Condition(size, relation, other, reason, layer))
 
     def computed_as(self, declared: str) -> str:
         """Declare the results' element type, and get the one to compute them in."""

@@ -46,7 +46,8 @@ def convert(
     # Outputs are named last: the tensor `logits` is also the layer `fc`, and may come twice.
     tensors = dict(zip(mod.main.output_names, mod.main.outputs, strict=True))
     outputs = [tensors[value.name] for value in model.graph.outputs]
-    return mod.with_main(Function(mod.main.params, outputs, output_names)), params
+    main = Function(mod.main.params, outputs, output_names, mod.main.conditions)
+    return mod.with_main(main), params
 
 
 def _to_onnx(program: Any, root: str) -> Any:

@@ -10,7 +10,7 @@ from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, Stacked, Tensors, Value, converts, supports
 from relayq.frontend.onnx.converters.sequences import rows
-from relayq.ir import Dim, Node, TensorType, const, dims
+from relayq.ir import Dim, Function, Node, TensorType, const, dims
 from relayq.ir.types import require
 from relayq.ops import control
 
@@ -50,10 +50,15 @@ def if_(
     if (known := call.builder.number(condition)) is not None:
         return call.scope.subgraph(then_branch if known.item() else else_branch, [], body=False)
     start = call.builder.now
-    values = [call.scope.subgraph(graph, [], body=True) for graph in (then_branch, else_branch)]
+    values, conditions = [], []
+    for graph in (then_branch, else_branch):
+        with call.builder.conditions_apart() as found:
+            values.append(call.scope.subgraph(graph, [], body=True))
+        conditions.append(found)
     yes, no = (call.accept(*map(_tensor, branch)) for branch in values)
     types = [_common_type(call, start, a.tensor, b.tensor) for a, b in zip(yes, no, strict=True)]
-    (then, otherwise), captured = call.builder.close(start, [], yes, no)
+    branches, captured = call.builder.close(start, [], yes, no)
+    then, otherwise = map(Function.with_conditions, branches, conditions)
     flag = compose.reshape(condition, ())
     node = control.if_(flag, *captured, then=then, otherwise=otherwise, results=types)
     return _results(node, values[0])
@@ -88,7 +93,8 @@ def _loop(call: Call, limit: Node, go_on: Node, state: list[Value], step: Step) 
         start = builder.now
         iteration, flag = _counter_and_flag(call)
         params = [_state_param(call, n, x, varying) for n, x in enumerate(initial)]
-        again, *values = step(iteration, flag, list(map(_like, state, params)))
+        with builder.conditions_apart() as conditions:
+            again, *values = step(iteration, flag, list(map(_like, state, params)))
         outputs = call.accept(compose.reshape(_tensor(again), ()), *map(_tensor, values))
         changed = _changed_sizes(params, outputs[1:])
         if changed <= varying:
@@ -101,6 +107,7 @@ def _loop(call: Call, limit: Node, go_on: Node, state: list[Value], step: Step) 
     ]
     results[carried:] = [row.with_shape((count, *row.shape)) for row in results[carried:]]
     (body,), captured = builder.close(start, [iteration, flag, *params], outputs)
+    body = body.with_conditions(conditions)
     operands = (compose.reshape(limit, ()), compose.reshape(go_on, ()), *initial, *captured)
     return _results(control.loop(*operands, body=body, carried=carried, results=results), values)
 
@@ -112,7 +119,9 @@ def _initial_tensors(call: Call, state: list[Value], step: Step) -> list[Node]:
         return list(map(_tensor, state))
     start = call.builder.now
     tensors = []
-    for before, after in zip(state, step(*_counter_and_flag(call), state)[1:], strict=False):
+    with call.builder.conditions_apart():
+        _, *trial = step(*_counter_and_flag(call), state)
+    for before, after in zip(state, trial, strict=False):
         tensor = _tensor(after if before == empty else before)
         if before == empty:
             inner = any(call.builder.is_inner(size, start) for size in tensor.shape[1:])
