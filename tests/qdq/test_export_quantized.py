@@ -23,8 +23,7 @@ MODES = [
     {"calibrate_mode": "max", "symmetric": True, "nbit_weight": 7},
     {"nbit_weight": 7},
 ]
-# On x86 without VNNI its sums of 8-bit weights overflow 16 bits, so its values prove nothing.
-OPENVINO_SATURATES = host_features() & {"sse2", "avxvnni", "avx512vnni"} == {"sse2"}
+SIGNED_WEIGHTS_SATURATE = host_features() & {"sse2", "avxvnni", "avx512vnni"} == {"sse2"}
 
 
 def exported(model, feeds, folder, **options):
@@ -35,17 +34,19 @@ def exported(model, feeds, folder, **options):
 
 
 def assert_peers_run_it_in_integers(qmod, path, feeds, target="reference", nbit_weight=8):
-    count = len(relayq.layers(qmod))
-    fused = qdq.onnxruntime_operators(path)
-    assert fused["QLinearConv"] + fused["QGemm"] == count
+    """OpenVINO has integer kernels for signed weights only, which 7 bits are by default."""
+    count, signed = len(relayq.layers(qmod)), path.with_name("signed.onnx")
+    relayq.export.to_onnx(qmod, signed, signed_weights=True)
+    for file in path, signed:
+        fused = qdq.onnxruntime_operators(file)
+        assert fused["QLinearConv"] + fused["QGemm"] == count
     assert qdq.agreement(qmod, path, feeds, target) >= 30
-    theirs, precisions = qdq.compile_with_openvino(path)
-    assert precisions == ["u8"] * count
-    if nbit_weight == 8 and OPENVINO_SATURATES:
-        return
+    assert qdq.compile_with_openvino(signed if nbit_weight == 8 else path)[1] == ["u8"] * count
     ours = relayq.build(qmod, target=target, threads=1)
-    results = [(ours(**feed), theirs(feed)[0].copy()) for feed in feeds]
-    assert sqnr_db(*map(np.concatenate, zip(*results, strict=True))) >= 30
+    for file in [path] if SIGNED_WEIGHTS_SATURATE else [path, signed]:
+        theirs, _ = qdq.compile_with_openvino(file)
+        results = [(ours(**feed), theirs(feed)[0].copy()) for feed in feeds]
+        assert sqnr_db(*map(np.concatenate, zip(*results, strict=True))) >= 30
 
 
 @pytest.mark.parametrize("options", MODES, ids=str)

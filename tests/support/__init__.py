@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 
+import onnx
 import pytest
 
 from benchmarks import zoo
@@ -41,19 +42,26 @@ def zoo_model(name):
 
 
 def run_onnxruntime(model, feed):
-    """ONNX Runtime's outputs by name, in order. `model` is a path, bytes or a `ModelProto`."""
+    """ONNX Runtime's outputs by name, in order. `model` is a path or a `ModelProto`.
+
+    A file that relayq wrote gets the default session, in which it must be right.
+    """
     ort = pytest.importorskip("onnxruntime")
-    source = model.SerializeToString() if hasattr(model, "SerializeToString") else os.fspath(model)
+    if isinstance(model, onnx.ModelProto):
+        source = model.SerializeToString()
+    else:
+        source, model = os.fspath(model), onnx.load(model, load_external_data=False)
 
     def start(unsigned_weights):
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
-        options.add_session_config_entry("session.x64quantprecision", unsigned_weights)
+        if unsigned_weights:  # without VNNI, its uint8 by int8 products saturate
+            options.add_session_config_entry("session.x64quantprecision", "1")
         return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     try:
-        session = start("1")  # without VNNI, its uint8 by int8 products saturate
+        session = start(unsigned_weights=model.producer_name != "relayq")
     except ort.capi.onnxruntime_pybind11_state.NotImplemented:  # it has no int8 by uint8
-        session = start("0")
+        session = start(unsigned_weights=False)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, feed), strict=True))

@@ -11,7 +11,8 @@ import os
 
 import relayq
 from relayq.cli import inputs, models, profiles, qconfig
-from relayq.cli.output import Result, check_outputs, model_writer
+from relayq.cli.commands import export
+from relayq.cli.output import Result, check_outputs
 from relayq.cli.summary import coverage, summarize
 from relayq.runtime.files import quoted
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="FILE", help="a .rq file, or .onnx for QDQ")
     add("--dump-profile", metavar="FILE.yaml", help="also keep the profile of the data")
     add("--dump-graph", metavar="FILE.dot", help="also write the result's graph for Graphviz")
+    export.add_format_arguments(parser)
     profiles.add_arguments(parser)
     models.add_arguments(parser)
     inputs.add_arguments(parser)
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    write = model_writer(args.output)
+    write = export.writer(args)
     check_outputs(args.model, args.output, args.dump_profile, args.dump_graph)
     with relayq.qconfig(**qconfig.options(args)):
         mod = models.load(args)

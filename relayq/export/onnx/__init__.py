@@ -19,16 +19,28 @@ from relayq.report.layers import layers as layer_rows
 from relayq.runtime.files import PathLike, as_path, atomic_write
 
 
-def to_onnx(mod: IRModule, path: PathLike, params: Mapping[str, Any] | None = None) -> None:
-    """Write a quantized or a float module as an ONNX file. A float one's weights are `params`."""
+def to_onnx(
+    mod: IRModule,
+    path: PathLike,
+    params: Mapping[str, Any] | None = None,
+    *,
+    signed_weights: bool = False,
+) -> None:
+    """Write a quantized or a float module as an ONNX file. A float one's weights are `params`.
+
+    `signed_weights` stores all quantized weights as int8, not uint8. Other runtimes have faster
+    kernels for those, but on an x86 processor without VNNI such kernels give wrong results.
+    """
     import onnx  # noqa: PLC0415 - slow to load
 
     from relayq.export.onnx.proto import model_proto  # noqa: PLC0415 - it loads `onnx`
 
+    if not isinstance(signed_weights, bool):
+        raise Error(f"signed_weights must be True or False, not {signed_weights!r}")
     path, mod = as_path(path), verify(BindParams(params)(require_module(mod)))
     if any(node.op is simulated_quantize for node, _ in nested_nodes(mod.main)):
         raise Error("the module's rounding is only simulated: quantize it without do_simulation")
-    proto = model_proto(FoldConstant()(name_layers(mod)).main)
+    proto = model_proto(FoldConstant()(name_layers(mod)).main, signed_weights)
     if scales := _equalized_scales(mod):
         proto.metadata_props.add(key=f"relayq.{SOURCE_SCALES}", value=json.dumps(scales))
     data = proto.SerializeToString()

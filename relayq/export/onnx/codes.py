@@ -57,11 +57,11 @@ def quantized(w: Writer, x: Tensor, grid: Grid, name: str | None = None) -> Tens
     return codes
 
 
-def stored(w: Writer, codes: Tensor, dtype: str, scale: Array, axis: int) -> Tensor:
+def stored(w: Writer, codes: Tensor, zero_point: np.integer, scale: Array, axis: int) -> Tensor:
     """Weights or a bias, with one scale or with one for each index of `axis`."""
-    scale = np.asarray(scale, np.float32)
+    scale, dtype = np.asarray(scale, np.float32), zero_point.dtype.name
     parameters = (
         w.constant(scale, hint=f"{dtype}_scale"),
-        w.constant(np.zeros(scale.shape), dtype, f"{dtype}_zero_point"),
+        w.constant(np.full(scale.shape, zero_point), dtype, f"{dtype}_zero_point"),
     )
     return w.op("DequantizeLinear", codes, *parameters, axis=axis if scale.ndim else None)

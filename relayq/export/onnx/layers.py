@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from relayq import ops
-from relayq.export.onnx import codes, windows
+from relayq.export.onnx import codes, weights, windows
 from relayq.export.onnx.graph import Claim, Tensor
 from relayq.export.onnx.writer import Writer, emits, ints, like
 from relayq.ir import Array, Node, fixed
@@ -45,7 +45,7 @@ def dequantized_layer(w: Writer, layer: Node, bias: Array | None) -> tuple[Tenso
     step = np.asarray(scale * np.float32(grid.scale))
     offset = None
     if bias is not None:
-        offset = codes.stored(w, w.constant(bias, hint="bias"), "int32", step, axis=0)
+        offset = codes.stored(w, w.constant(bias, hint="bias"), np.int32(0), step, axis=0)
     x = codes.dequantized(w, layer.inputs[0], grid)
     return _layer(w, layer, x, offset, scale), step.reshape(
         channel_shape(layer)
@@ -57,7 +57,7 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
 
     def weight(transposed: bool) -> Tensor:
         tensor = _swapped(w, layer.inputs[1]) if transposed else w.tensor(layer.inputs[1])
-        return tensor if scale is None else codes.stored(w, tensor, "int8", scale, int(transposed))
+        return tensor if scale is None else weights.dequantized(w, tensor, scale, int(transposed))
 
     def named(y: Tensor) -> Tensor:
         w.claim(Claim.LAYER, y, layer.origin and layer.origin.layer)
@@ -121,14 +121,14 @@ def integer_sums(w: Writer, node: Node) -> Tensor:
     """The int32 sums themselves. Only a layer with run-time scales has readers for them."""
     (x, weight), zero_point = node.inputs, np.uint8(node.attrs["zero_point"])
     if node.op is qnn.dense:
-        return w.op("MatMulInteger", x, _swapped(w, weight), zero_point if zero_point else None)
+        matrix, middle = weights.encoded(w, _swapped(w, weight))
+        return w.op("MatMulInteger", x, matrix, zero_point, middle)
     if node.op is qnn.conv and weight.is_const:
         attrs, widths = windows.geometry(node, weight.shape[2:])
         data = windows.channels_first(w, node, x)
         data = windows.padded(w, data, widths, np.asarray(zero_point)) if widths else data
         # Most versions of ONNX Runtime have this operator for uint8 weights alone.
-        filters = w.constant(weight.value.view(np.uint8) ^ 128, hint="weight")
-        operands = (data, filters, zero_point, np.uint8(128))
+        operands = (data, weights.unsigned(w, w.tensor(weight)), zero_point, weights.MIDDLE)
         y = w.op("ConvInteger", *operands, group=node.attrs["groups"], **attrs)
         return windows.own_layout(w, node, y)
     y, step = dequantized_layer(w, node, None)

@@ -24,9 +24,9 @@ from relayq.ir.types import require
 _MOST_BYTES = 2**31 - 2**25
 
 
-def model_proto(main: Function) -> onnx.ModelProto:
+def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
     inputs = {param.label: Tensor(param.label) for param in main.params}
-    model = Model(claims=[(Claim.BORDER, tensor, name) for name, tensor in inputs.items()])
+    model = Model(signed_weights, [(Claim.BORDER, tensor, name) for name, tensor in inputs.items()])
     graph = Writer(model, main, list(inputs.values())).write()
     if model.refusals:
         raise Error(f"ONNX cannot express these nodes: {'; '.join(model.refusals)}")

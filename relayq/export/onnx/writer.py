@@ -40,6 +40,7 @@ def emits(*ops: Op) -> Callable[[E], E]:
 class Model:
     """What all the graphs of one model share."""
 
+    signed_weights: bool
     claims: list[tuple[Claim, Tensor, str]] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
