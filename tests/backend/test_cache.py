@@ -145,7 +145,7 @@ print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq
     covered = {path.resolve() for path in cache.generator_sources()}
     left_out = {path.relative_to(REPOSITORY).as_posix() for path in imported - covered}
     emit_nothing = {"relayq/errors.py", "relayq/runtime/__init__.py", "relayq/runtime/limits.py"}
-    assert left_out - {"None"} == emit_nothing
+    assert left_out - {"relayq/kernels/__init__.py"} == emit_nothing
     assert Path(numba._version.__file__).resolve() in covered
 
 

@@ -1,13 +1,16 @@
 """What a user installs is whole."""
 
+import re
 import shutil
+import site
 import sys
 import tomllib
+import zipfile
 
 import pytest
 
 from support import REPOSITORY
-from support.project import assert_quickstart_succeeded, run, source_files
+from support.project import PACKAGE_FOLDERS, assert_quickstart_succeeded, run, source_files
 
 LEFTOVERS = (".*", "__pycache__", "*.egg-info", "build", "dist")
 LIST_INSTALLED_FILES = """
@@ -15,17 +18,66 @@ import pathlib, relayq
 home = pathlib.Path(relayq.__file__).parent
 print(home, *(path.relative_to(home.parent).as_posix() for path in home.rglob("*")), sep="\\n")
 """
+IMPORT_EDITABLE = """
+import pathlib, site, sys
+site.addsitedir("site")
+sys.path += sys.argv[1:]
+import relayq.kernels.cpu as cpu, relayq.kernels.cuda as cuda, relayq.passes.lowering as lowering
+print(*(pathlib.Path(package.__file__).parents[2].name for package in (cpu, cuda, lowering)))
+"""
 
 
 def test_the_list_of_packages_is_complete():
     settings = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
-    # `kernels/` has no `__init__.py`, so that it shadows nothing, and may hold only folders.
-    packages = {*source_files().values(), "relayq.kernels"}
-    assert settings["tool"]["setuptools"]["packages"] == sorted(packages)
+    assert settings["tool"]["setuptools"]["packages"] == sorted({*source_files().values()})
 
 
 def test_the_kernels_folder_does_not_shadow_the_package_of_that_name():
-    assert not (REPOSITORY / "kernels/__init__.py").exists()
+    assert not list(REPOSITORY.glob("kernels/*.py"))
+
+
+@pytest.fixture(params=["as text", "absent"])
+def clone_without_links(request, tmp_path):
+    """Git for Windows writes a link as a file that holds its target. Some archives drop it."""
+    clone = tmp_path / "clone"
+    for name in PACKAGE_FOLDERS:
+        ignore = shutil.ignore_patterns(*LEFTOVERS)
+        shutil.copytree(REPOSITORY / name, clone / name, symlinks=True, ignore=ignore)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, clone)
+    for link in [path for path in clone.rglob("*") if path.is_symlink()]:
+        target = link.readlink()
+        link.unlink()
+        if request.param == "as text":
+            link.write_text(target.as_posix())
+    return clone
+
+
+def built(clone, hook):
+    """The wheel that one of the build back end's hooks makes."""
+    pytest.importorskip("setuptools", "77")
+    script = f"from setuptools import build_meta; build_meta.{hook}('dist')"
+    run(sys.executable, "-c", script, cwd=clone, PYTHONPATH="")
+    [path] = clone.glob("dist/*.whl")
+    return zipfile.ZipFile(path)
+
+
+def installed_sources():
+    return {f"{package.replace('.', '/')}/{path.name}" for path, package in source_files().items()}
+
+
+def test_an_editable_install_needs_no_links(clone_without_links, tmp_path):
+    built(clone_without_links, "build_editable").extractall(tmp_path / "site")
+    # With `-S`, no other install of relayq can supply what this one lacks.
+    command = sys.executable, "-S", "-c", IMPORT_EDITABLE, *site.getsitepackages()
+    printed = run(*command, cwd=tmp_path, PYTHONPATH="")
+    assert printed.split() == ["clone"] * 3
+
+
+def test_a_wheel_needs_no_links(clone_without_links):
+    names = built(clone_without_links, "build_wheel").namelist()
+    others = {name for name in names if not re.search(r"\.dist-info/|/templates/", name)}
+    assert others == {*installed_sources(), "relayq/py.typed"}
 
 
 def wheel(checkout):
@@ -60,6 +112,5 @@ def test_an_install_outside_the_checkout_quantizes_and_runs_a_model(distribute, 
 
     location, *installed = python("-c", LIST_INSTALLED_FILES).splitlines()
     assert location.startswith(str(tmp_path / "venv"))
-    sources = {f"{package.replace('.', '/')}/{p.name}" for p, package in source_files().items()}
-    assert {*sources, "relayq/py.typed"} - set(installed) == set()
+    assert {*installed_sources(), "relayq/py.typed"} - set(installed) == set()
     assert_quickstart_succeeded(python("quickstart.py"))

@@ -6,7 +6,7 @@ import sys
 
 from support import REPOSITORY
 
-# `relayq/passes` and `relayq/kernels` are links to the folders of those names beside `relayq`.
+# `relayq/passes` and the folders in `relayq/kernels` are links to those beside `relayq`.
 PACKAGE_FOLDERS = {"relayq": "relayq", "passes": "relayq.passes", "kernels": "relayq.kernels"}
 
 
