@@ -13,6 +13,7 @@ from benchmarks.zoo import REPOSITORY
 __all__ = [
     "REPOSITORY",
     "run_onnxruntime",
+    "seeds",
     "shared_path",
     "skip_if_unavailable",
     "sqnr_db",
@@ -39,6 +40,12 @@ def zoo_model(name):
     """The path of a benchmark model. A reference model is exported if need be: slow tests only."""
     with skip_if_unavailable():
         return zoo.model_path(name)
+
+
+def seeds(quick, total):
+    """Parameters for a seeded test, of which only the first are quick."""
+    slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total))
+    return [*range(quick), *slow]
 
 
 def run_onnxruntime(model, feed):

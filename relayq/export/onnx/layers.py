@@ -57,7 +57,11 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
 
     def weight(transposed: bool) -> Tensor:
         tensor = _swapped(w, layer.inputs[1]) if transposed else w.tensor(layer.inputs[1])
-        return tensor if scale is None else weights.dequantized(w, tensor, scale, int(transposed))
+        if scale is None:
+            return tensor
+        # OpenVINO misreads the uint8 weights of a transposed convolution.
+        widen = layer.op is qnn.conv_transpose
+        return weights.dequantized(w, tensor, scale, int(transposed), widen)
 
     def named(y: Tensor) -> Tensor:
         w.claim(Claim.LAYER, y, layer.origin and layer.origin.layer)
@@ -70,7 +74,7 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
         return w.op("Add", y, bias) if bias else y
     x, groups = windows.channels_first(w, layer, x), layer.attrs["groups"]
     if layer.op in (ops.conv, qnn.conv):
-        attrs, widths = windows.geometry(layer, layer.inputs[1].shape[2:])
+        attrs, widths = windows.conv_geometry(layer)
         x = windows.padded(w, x, widths) if widths else x
         return windows.own_layout(
             w, layer, named(w.op("Conv", x, weight(False), bias, group=groups, **attrs))
@@ -124,7 +128,7 @@ def integer_sums(w: Writer, node: Node) -> Tensor:
         matrix, middle = weights.encoded(w, _swapped(w, weight))
         return w.op("MatMulInteger", x, matrix, zero_point, middle)
     if node.op is qnn.conv and weight.is_const:
-        attrs, widths = windows.geometry(node, weight.shape[2:])
+        attrs, widths = windows.conv_geometry(node)
         data = windows.channels_first(w, node, x)
         data = windows.padded(w, data, widths, np.asarray(zero_point)) if widths else data
         # Most versions of ONNX Runtime have this operator for uint8 weights alone.

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from relayq import ops
-from relayq.export.onnx import codes, windows
+from relayq.export.onnx import codes, pools, windows
 from relayq.export.onnx.graph import Graph, Step, Tensor
 from relayq.export.onnx.writer import Writer, emits, ints, like
 from relayq.ir import Node, Op, Role
@@ -36,7 +36,7 @@ def moves(op: Op) -> Callable[[Mover], Mover]:
     return register
 
 
-moves(ops.max_pool)(windows.pool)
+moves(ops.max_pool)(pools.pool)
 
 
 @moves(ops.reshape)

@@ -11,10 +11,12 @@ from relayq.export.onnx import (  # noqa: F401 - importing a family registers it
     elementwise,
     layers,
     movement,
+    pools,
     quantized,
     recurrent,
     rescale,
 )
+from relayq.export.onnx.fences import add_fences
 from relayq.export.onnx.graph import Claim, Serializer, Tensor
 from relayq.export.onnx.writer import OPSET, Model, Writer
 from relayq.ir import Function
@@ -38,6 +40,7 @@ def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
             graph.outputs[index] = inputs[name], node.tensor
         model.claims.append((Claim.BORDER, graph.outputs[index][0], name))
 
+    add_fences(graph, {})
     serializer = Serializer(graph, model.claims)
     require(
         serializer.stored_bytes <= _MOST_BYTES,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq import ops
-from relayq.export.onnx import codes, layers, windows
+from relayq.export.onnx import codes, layers, pools
 from relayq.export.onnx.graph import Tensor
 from relayq.export.onnx.writer import Writer, ints
 from relayq.ir import Array, Node
@@ -83,7 +83,7 @@ def _average(w: Writer, node: Node) -> Real | None:
         return None
     x, finer = real_of(w, node.inputs[0], node.attrs["zero_point"]), 2**qnn.AVERAGE_BITS
     if node.op is qnn.avg_pool:
-        tensor = windows.pool(w, node, x.tensor)
+        tensor = pools.pool(w, node, x.tensor)
     elif node.rank > 2 and node.attrs["axes"] == tuple(range(2, node.rank)):
         tensor = w.op("GlobalAveragePool", x.tensor)
     else:

@@ -30,14 +30,17 @@ def unsigned(w: Writer, weight: Tensor) -> Tensor:
     return result
 
 
-def encoded(w: Writer, weight: Tensor) -> tuple[Tensor, np.integer]:
-    """An int8 weight as the file has it, and its zero point."""
+def encoded(w: Writer, weight: Tensor, widen: bool = False) -> tuple[Tensor, np.integer]:
+    """An int8 weight as a layer is to read it, and its zero point.
+
+    `widen` is for a layer that has no exact integer kernel: int32 codes keep it in float.
+    """
     value = weight.value
     is_safe = value is not None and -_SAFE <= value.min(initial=0) <= value.max(initial=0) <= _SAFE
     if is_safe or w.model.signed_weights:
         return weight, np.int8(0)
-    return unsigned(w, weight), MIDDLE
+    return (w.cast(weight, "int32"), np.int32(0)) if widen else (unsigned(w, weight), MIDDLE)
 
 
-def dequantized(w: Writer, weight: Tensor, scale: Array, axis: int) -> Tensor:
-    return codes.stored(w, *encoded(w, weight), scale, axis)
+def dequantized(w: Writer, weight: Tensor, scale: Array, axis: int, widen: bool = False) -> Tensor:
+    return codes.stored(w, *encoded(w, weight, widen), scale, axis)

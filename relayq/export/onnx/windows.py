@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from relayq import ops
 from relayq.export.onnx.graph import Tensor
-from relayq.export.onnx.writer import Operand, Writer, emits
+from relayq.export.onnx.writer import Operand, Writer
 from relayq.ir import Array, Dim, Node, Shape, dims
-from relayq.ir.types import require
-from relayq.ops.reductions import lowest
 from relayq.ops.windows import Axis, split_shape, window_axes
 
 Pairs = Sequence[tuple[Dim, Dim]]
@@ -36,18 +31,30 @@ def _flat(pairs: Pairs) -> list[Dim]:
     return [pair[side] for side in (0, 1) for pair in pairs]
 
 
-def geometry(node: Node, window: Shape) -> tuple[dict[str, Any], Pairs | None]:
+def space_of(node: Node) -> Shape:
+    return split_shape(node.inputs[0].tensor, node.attrs["channels_last"])[2]
+
+
+def geometry(axes: Sequence[Axis], space: Shape) -> tuple[dict[str, Any], Pairs | None]:
     """A sliding window's attributes, and any padding of the data that they cannot express."""
-    axes = window_axes(**{**node.attrs, "window": window})
     attrs, pairs = _steps(axes), [(axis.before, axis.after) for axis in axes]
     if all(isinstance(amount, int) for amount in _flat(pairs)):
         return {**attrs, "pads": _flat(pairs)}, None
-    space = split_shape(node.inputs[0].tensor, node.attrs["channels_last"])[2]
     upper = list(map(_same_padding, axes, space))
+    # Runtimes get auto_pad wrong for a window with gaps in it, or with gaps after it.
+    has_gaps = any(axis.dilation > 1 or axis.stride > axis.taps for axis in axes)
     for mode, same in (("SAME_UPPER", upper), ("SAME_LOWER", [pair[::-1] for pair in upper])):
-        if pairs == same and attrs["dilations"] is None:
+        if pairs == same and not has_gaps:
             return {**attrs, "auto_pad": mode}, None
     return attrs, [(0, 0), (0, 0), *pairs]
+
+
+def conv_geometry(node: Node) -> tuple[dict[str, Any], Pairs | None]:
+    return geometry(_axes(node), space_of(node))
+
+
+def _axes(node: Node) -> tuple[Axis, ...]:
+    return window_axes(node.inputs[1].shape[2:], **node.attrs)
 
 
 def _steps(axes: Sequence[Axis]) -> dict[str, Any]:
@@ -66,7 +73,7 @@ def _same_padding(axis: Axis, size: Dim) -> tuple[Dim, Dim]:
 
 def transposed_geometry(node: Node) -> tuple[dict[str, Any], Pairs | None]:
     """The same for a transposed convolution, where the padding left over is of the result."""
-    axes = window_axes(node.inputs[1].shape[2:], **node.attrs)
+    axes = _axes(node)
     pairs = [(axis.before, axis.after) for axis in axes]
     if all(
         isinstance(a.before, int)
@@ -78,21 +85,3 @@ def transposed_geometry(node: Node) -> tuple[dict[str, Any], Pairs | None]:
         added = [dims.maximum(-after, 0) for _, after in pairs]
         return {**_steps(axes), "pads": cuts, "output_padding": added}, None
     return _steps(axes), [(0, 0), (0, 0), *((-before, -after) for before, after in pairs)]
-
-
-@emits(ops.avg_pool)
-def pool(w: Writer, node: Node, x: Tensor | None = None) -> Tensor:
-    """Max or average pooling, of `x` if it stands in for the node's input."""
-    dtype = node.dtype if x in (None, w.tensor(node.inputs[0])) else "float32"
-    is_max, x = node.op is ops.max_pool, channels_first(w, node, x or node.inputs[0])
-    attrs, widths = geometry(node, node.attrs["window"])
-    if widths:
-        require(
-            is_max or node.attrs["count_include_pad"], "its padding depends on the input's size"
-        )
-        x = padded(w, x, widths, np.array(lowest(dtype), dtype) if is_max else None)
-    if node.attrs["ceil_mode"] and node.shape != node.with_attrs(ceil_mode=False).shape:
-        attrs["ceil_mode"] = 1
-    if not is_max:
-        attrs["count_include_pad"] = int(node.attrs["count_include_pad"])
-    return own_layout(w, node, w.op("MaxPool" if is_max else "AveragePool", x, **attrs))
