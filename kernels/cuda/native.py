@@ -1,4 +1,7 @@
-"""The machine that compiles: each inline piece becomes a Numba intrinsic, and so LLVM code."""
+"""The machine that compiles: each inline piece becomes a Numba intrinsic, and so LLVM code.
+
+Every use of numba-cuda's typing and lowering is here. Check it before raising that package's cap.
+"""
 
 from __future__ import annotations
 

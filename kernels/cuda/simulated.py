@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.ir import Array
+from relayq.kernels.common.numba_internals import simulated_thread
 from relayq.kernels.cuda.kernel import CHUNK, PACK, TF32_MASK, WARP
 from relayq.ops.elementwise import ArrayMath
 from relayq.runtime.program import round_up
@@ -167,13 +168,13 @@ class Simulated(ArrayMath):
         return (a.astype(np.float64) * b + total).astype(np.float32)
 
     def thread(self) -> int:
-        return int(_current().threadIdx.x)
+        return int(simulated_thread().threadIdx.x)
 
     def block(self) -> int:
-        return int(_current().blockIdx.x)
+        return int(simulated_thread().blockIdx.x)
 
     def synchronize(self) -> None:
-        _current().syncthreads()
+        simulated_thread().syncthreads()
 
     def await_inputs(self) -> None:
         """One kernel runs at a time."""
@@ -238,8 +239,3 @@ def _tf32(x: Array) -> Array:
 
 def _at(memory: Memory, address: int, nbytes: int) -> Array:
     return memory.bytes_at(address, nbytes, alignment=min(nbytes, CHUNK))
-
-
-def _current() -> Any:
-    """The simulator's thread, which knows its indices and its block's barrier."""
-    return threading.current_thread()

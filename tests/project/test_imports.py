@@ -7,6 +7,8 @@ import tomllib
 from importlib.util import resolve_name
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from support import REPOSITORY
 from support.project import run_python, source_files
@@ -32,6 +34,14 @@ EXTRAS = {
     "onnx_ir": "relayq.frontend.pytorch",
     "mxnet": "relayq.frontend.mxnet",
     "cuda": "relayq.backend.cuda",
+}
+# Of each capped package: the documented names that any module may import, and the one module that
+# may use more. The first entry that fits a name counts.
+CAPPED = {
+    "numba.cuda.simulator": ((), "relayq.kernels.common.numba_internals"),
+    "numba.cuda": (("compile_ptx",), "relayq.kernels.cuda.native"),
+    "numba": (("types", "extending.intrinsic"), "relayq.kernels.common.numba_internals"),
+    "llvmlite": (("", "ir", "binding"), None),
 }
 TOP = "the public interface"
 
@@ -99,6 +109,55 @@ def test_the_product_imports_only_its_declared_dependencies(imports):
     packages = [(module, name.split(".")[0]) for module, name in imports]
     others = [(module, package) for module, package in packages if package not in allowed]
     assert [(m, p) for m, p in others if p not in EXTRAS or not m.startswith(EXTRAS[p])] == []
+
+
+def private_uses(source, package):
+    """For each use of a capped package's private part, the module that may hold it."""
+    homes = []
+    for name in imported_names(source, package):
+        if capped := next((c for c in CAPPED if f"{name}.".startswith(f"{c}.")), None):
+            documented, home = CAPPED[capped]
+            homes.append(home)
+            if name[len(capped) + 1 :] not in documented:
+                yield name, home
+    for node in ast.walk(ast.parse(source)) if homes else ():
+        is_private = isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
+        if is_private and not re.fullmatch(r"(self|m)\.\w+", ast.unparse(node)):
+            yield ast.unparse(node), homes[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "count"),
+    [
+        ("from numba import types\nimport llvmlite.binding\nself._own", 0),
+        ("def late():\n    from numba.core import ir", 1),
+        ("import numba", 1),
+        ("from numba.cuda.cudadrv import nvvm", 1),
+        ("from llvmlite.binding import ffi", 1),
+        ("import llvmlite.binding as llvm\nllvm.parse_assembly('')._ptr", 1),
+    ],
+)
+def test_the_check_of_private_parts_sees_every_spelling(source, count):
+    assert len(list(private_uses(source, "relayq"))) == count
+
+
+def test_a_packages_private_parts_are_used_in_one_module():
+    uses = [
+        (f"{package}.{path.stem}", *use)
+        for path, package in source_files().items()
+        for use in private_uses(path.read_text(encoding="utf-8"), package)
+    ]
+    assert uses
+    assert [(module, name) for module, name, home in uses if module != home] == []
+
+
+@pytest.mark.parametrize("name", ["numba", "llvmlite", "numba-cuda"])
+def test_such_a_package_is_capped_below_its_next_release(name):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    listed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["cuda"])
+    [allowed] = (requirement.specifier for requirement in listed if requirement.name == name)
+    [tested] = (Version(bound.version) for bound in allowed if bound.operator == ">=")
+    assert f"{tested.major}.{tested.minor + 1}" not in allowed
 
 
 def test_importing_relayq_loads_nothing_heavy():

@@ -9,6 +9,7 @@ import numpy as np
 
 from relayq.backend.cuda.gpu import Command, Gpu, Resource
 from relayq.ir import Array
+from relayq.kernels.common.numba_internals import simulate
 from relayq.kernels.cuda.kernel import Card, Code
 from relayq.kernels.cuda.simulated import Memory, Simulated
 
@@ -43,11 +44,9 @@ class Simulator(Gpu):
         self.upload(target, self.memory.bytes_at(source, nbytes))
 
     def launch(self, command: Command) -> None:
-        from numba.cuda import simulator  # noqa: PLC0415 - Numba is slow to import
-
         code, blocks = self.codes[command.symbol], command.blocks
-        kernel = simulator.jit(code.source(Simulated(self.memory, blocks, code.shared_bytes)))
-        kernel[blocks, code.threads](code.record(iter(command.words)))
+        kernel = code.source(Simulated(self.memory, blocks, code.shared_bytes))
+        simulate(kernel, blocks, code.threads, code.record(iter(command.words)))
 
     def record(self, commands: Sequence[Command]) -> Resource:
         graph = Resource(self, next(self._handles), self._graphs.__delitem__)
