@@ -15,6 +15,7 @@ from relayq.kernels.cpu.builder import Builder
 # Bytes that one 32-bit lane of a dot product takes from each side: four codes, or one float.
 DOT_BYTES = 4
 FLOAT, HALF = 4, 2  # the bytes of a float32 and of an int16
+_WHOLE_SYSTEM = 15  # the scope of an Arm barrier
 
 Tiles = dict[int, int]
 
@@ -98,6 +99,8 @@ class Isa:
         """Tell the core that this thread is spinning."""
         if "sse2" in self.features:
             call(v.b, "llvm.x86.sse2.pause", ir.VoidType())
+        elif "neon" in self.features:  # `yield` takes no time on most cores, and a barrier does
+            call(v.b, "llvm.aarch64.isb", ir.VoidType(), v.constant(_WHOLE_SYSTEM, "int32").raw)
 
 
 def _add_pairs(a: Value, b: Value) -> Value:

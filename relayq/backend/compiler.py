@@ -6,10 +6,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.core.ccallback import CFunc
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from relayq.kernels.common.numba_internals import lower_cfunc
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
@@ -36,7 +35,10 @@ def triple_of(isa: Isa) -> str:
     """Code for another architecture is for Linux."""
     own: str = llvm.get_process_triple()
     is_own = isa.architecture in (None, own.partition("-")[0].replace("arm64", "aarch64"))
-    return own if is_own else f"{isa.architecture}-unknown-linux-gnu"
+    if not is_own:
+        return f"{isa.architecture}-unknown-linux-gnu"
+    # Windows's calling convention and stack probes, in ELF: LLVM aborts on linking some COFF.
+    return f"{own}-elf" if "-windows-" in own else own
 
 
 def optimized_module(code: Code, isa: Isa, symbol: str, machine: Any) -> Any:
@@ -61,6 +63,8 @@ def _machine(triple: str, features: Sequence[str]) -> Any:
 
 def _optimize(module: Any, machine: Any) -> Any:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for function in module.functions:
+        function.add_function_attribute("nounwind")  # so no system needs unwind tables for it
     # The generator has chosen the loops and the vectors; LLVM's own choices only add code.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
@@ -82,10 +86,4 @@ def _lower(code: Code, isa: Isa) -> tuple[str, str]:
     def kernel(arguments: int, bases: int, task: int, thread: int) -> Any:
         return body(arguments, bases, task, thread)
 
-    signature = (_SIGNATURE.args, _SIGNATURE.return_type)
-    function: Any = CFunc(kernel, signature, {}, {"error_model": "numpy"})
-    with global_compiler_lock:
-        # `compile` would go on to make machine code for the processor that Numba has in mind.
-        # That doubles the time, and LLVM aborts the process if that processor is an older one.
-        result = function._compile_uncached()
-        return result.library.get_llvm_str(), result.fndesc.llvm_cfunc_wrapper_name
+    return lower_cfunc(kernel, _SIGNATURE)

@@ -11,6 +11,7 @@ SECTION = struct.Struct("<IIQQQQIIQQ")
 SYMBOL = struct.Struct("<IBBHQQ")
 RELOCATION = struct.Struct("<QIIq")
 
+X86_64, AARCH64 = 62, 183
 PROGBITS, SYMTAB, STRTAB, RELA, NOBITS = 1, 2, 3, 4, 8
 WRITE, ALLOC, EXECUTE, INFO_LINK = 1, 2, 4, 0x40
 
@@ -41,6 +42,10 @@ class Symbol(NamedTuple):
     section: int  # 0 if it is defined elsewhere
     offset: int
     size: int
+
+
+def is_for_x86(image: bytes) -> bool:
+    return image.startswith(IDENTITY) and FILE.unpack_from(image)[2] == X86_64
 
 
 def read(image: bytes) -> tuple[dict[int, Section], list[Symbol]]:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 
-from relayq.runtime import system
+from relayq.runtime import system, windows
 
 EAX, EBX, ECX, EDX = range(4)
 # Where `cpuid` reports a feature: the leaf, the subleaf, the register and the bit.
@@ -37,10 +37,31 @@ X86_ROUTINES = {
     "relayq.xcr0": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
 }
 
+# Where Linux on Arm reports a feature: the entry of the auxiliary vector, and its bits.
+AT_HWCAP = 16
+HWCAP_BITS = {"neon": 1, "dotprod": 20}
+
 
 @functools.cache
 def host_features() -> frozenset[str]:
+    if system.architecture() == "aarch64":  # LLVM does not report the dot product
+        return frozenset({"neon", "dotprod"} if _has_arm_dot_product() else {"neon"})
     return _ask_x86() if system.IS_LINUX_ON_X86 else _ask_llvm()
+
+
+def _has_arm_dot_product() -> bool:
+    """Only the system may read the registers that tell."""
+    if system.IS_WINDOWS:
+        return windows.has_arm_dot_product()
+    if system.IS_MACOS:
+        answer, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        places = ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0)
+        ctypes.CDLL(None).sysctlbyname(b"hw.optional.arm.FEAT_DotProd", *places)
+        return bool(answer.value)
+    if not (address := system.c_function("getauxval")):
+        return False
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(address)
+    return bool(getauxval(AT_HWCAP) >> HWCAP_BITS["dotprod"] & 1)
 
 
 def _ask_x86() -> frozenset[str]:

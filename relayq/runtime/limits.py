@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from relayq.errors import Error
+from relayq.runtime import system, windows
 from relayq.runtime.abi import MAX_THREADS
 
 _THIS_PROCESS = Path("/proc/self")
@@ -21,11 +22,11 @@ _LIMIT_FILES = {
 
 
 def usable_cores(process: Path = _THIS_PROCESS) -> int:
-    """The least of its affinity and its control groups' quotas."""
+    """The least of its affinity and the quotas of its control groups or its job object."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     quotas = (math.ceil(quota / period) for quota, period in _limits(process, "cpu") if quota > 0)
-    return min([cores, *quotas])
+    return min([cores, *(windows.core_limits() if system.IS_WINDOWS else quotas)])
 
 
 def thread_count(threads: object) -> int:
@@ -39,9 +40,11 @@ def thread_count(threads: object) -> int:
 
 @functools.cache  # it is asked for each tensor of each plan
 def usable_memory(process: Path = _THIS_PROCESS) -> float:
-    """The least of the machine's bytes and its control groups' limits."""
+    """The least of the machine's bytes and the limits of its control groups or its job object."""
+    if system.IS_WINDOWS:
+        return min(windows.memory_limits(), default=math.inf)
     sizes: list[float] = [size for (size,) in _limits(process, "memory")]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
+    with contextlib.suppress(ValueError, OSError):
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     # A system that does not say raises MemoryError in time.
     return min((size for size in sizes if size > 0), default=math.inf)

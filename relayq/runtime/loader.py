@@ -1,13 +1,14 @@
 """Links object files into this process. It needs neither Numba nor a C compiler.
 
 LLVM's linker can do it on any system, but loading LLVM takes 40 MB and longer than most models
-do. So the plain objects of Linux on x86-64 are linked here.
+do. So the plain objects of Linux and Windows on x86-64 are linked here.
 """
 
 import functools
 import struct
 from typing import Any
 
+from relayq.errors import Error
 from relayq.runtime import elf, system
 from relayq.runtime.program import round_up
 
@@ -27,7 +28,7 @@ def address_of(symbol: str) -> int:
 
 def load(symbol: str, image: bytes) -> None:
     """Loaded code stays until the process ends. Only one thread may load at a time."""
-    address = _link_plain(symbol, image) if system.IS_LINUX_ON_X86 else None
+    address = _link_plain(symbol, image) if elf.is_for_x86(image) else None
     _addresses[symbol] = address or _link_with_llvm(symbol, image)
 
 
@@ -58,7 +59,12 @@ def _link_with_llvm(symbol: str, image: bytes) -> int:
     import llvmlite.binding as llvm  # noqa: PLC0415 - large, and seldom needed
 
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-    library = builder.export_symbol(symbol).link(_linker(llvm), symbol)
+    try:
+        library = builder.export_symbol(symbol).link(_linker(llvm), symbol)
+    except RuntimeError as problem:
+        raise Error(
+            f"a kernel cannot be loaded on this system ({problem}); use target='reference'"
+        ) from None
     return int(system.keep_forever(library)[symbol])
 
 
@@ -66,4 +72,6 @@ def _link_with_llvm(symbol: str, image: bytes) -> int:
 def _linker(llvm: Any) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return system.keep_forever(llvm.create_lljit_compiler())
+    # JITLink keeps an object's sections together. LLVM's older linker may put constants further
+    # from their code than an instruction reaches, and then aborts the process.
+    return system.keep_forever(llvm.create_lljit_compiler(use_jit_link=True))

@@ -41,7 +41,8 @@ class ThreadPool:
     def _reset(self) -> None:
         self._state = aligned_bytes((PoolField.CLAIMS + MAX_THREADS * LINE_WORDS) * WORD)
         self._state[:] = 0
-        self._state.view(np.int64)[PoolField.YIELD] = system.c_function("sched_yield")
+        offer_core = system.c_function("SwitchToThread" if system.IS_WINDOWS else "sched_yield")
+        self._state.view(np.int64)[PoolField.YIELD] = offer_core
         self._address = self._state.ctypes.data
         system.keep_forever(self._state)
         self._workers: list[_Worker] = []

@@ -144,8 +144,9 @@ print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq
     imported = {(REPOSITORY / line).resolve() for line in run_python("-c", listing).splitlines()}
     covered = {path.resolve() for path in cache.generator_sources()}
     left_out = {path.relative_to(REPOSITORY).as_posix() for path in imported - covered}
-    emit_nothing = {"relayq/errors.py", "relayq/runtime/__init__.py", "relayq/runtime/limits.py"}
-    assert left_out - {"relayq/kernels/__init__.py"} == emit_nothing
+    runtime = (f"runtime/{name}" for name in ("__init__", "limits", "system", "windows"))
+    emit_nothing = {f"relayq/{name}.py" for name in ("errors", "kernels/__init__", *runtime)}
+    assert left_out == emit_nothing
     assert Path(numba._version.__file__).resolve() in covered
 
 

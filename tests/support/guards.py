@@ -10,10 +10,10 @@ import numpy as np
 
 from relayq import backend
 from relayq.backend.cpu import Cpu
+from relayq.runtime import system
 from relayq.runtime.program import Address, Buffer, Storage
 
-_NO_ACCESS = 0
-_LIBC = ctypes.CDLL(None)
+_NO_ACCESS, _READ, _READ_AND_WRITE = (1, 2, 4) if system.IS_WINDOWS else (0, 1, 3)
 
 
 def guard_pages():
@@ -70,10 +70,14 @@ def guarded(array, at_end, writable):
     copy = memory[start : start + array.nbytes]
     copy[:] = np.frombuffer(array.tobytes(), np.uint8)
     _protect(memory, _NO_ACCESS)
-    _protect(memory[page : page + room], mmap.PROT_READ | mmap.PROT_WRITE * writable)
+    _protect(memory[page : page + room], _READ_AND_WRITE if writable else _READ)
     return copy
 
 
 def _protect(pages, access):
     address, size = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes)
-    assert _LIBC.mprotect(address, size, access) == 0
+    if system.IS_WINDOWS:
+        before = ctypes.byref(ctypes.c_uint32())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, access, before)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, access) == 0

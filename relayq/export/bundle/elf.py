@@ -12,7 +12,7 @@ from relayq.runtime import elf
 from relayq.runtime.program import ALIGNMENT
 
 # Each architecture's number, and that of its relocation for a whole address.
-_MACHINES = {"x86_64": (62, 1), "aarch64": (183, 257)}
+_MACHINES = {"x86_64": (elf.X86_64, 1), "aarch64": (elf.AARCH64, 257)}
 _RELOCATABLE = 1
 _NO_TYPE, _OBJECT, _FUNCTION = 0, 1, 2
 _GLOBAL = 0x10

@@ -12,13 +12,17 @@ from relayq.export.bundle.native import Body, Library, as_int
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
 from relayq.runtime.abi import WORD
-from relayq.runtime.features import CPUID_BITS, EAX, SAVED_REGISTERS, X86_ROUTINES
+from relayq.runtime.features import (
+    AT_HWCAP,
+    CPUID_BITS,
+    EAX,
+    HWCAP_BITS,
+    SAVED_REGISTERS,
+    X86_ROUTINES,
+)
 
 # What every processor of an architecture has.
 _BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
-
-_AT_HWCAP = 16
-HWCAP_BITS = {"neon": 1, "dotprod": 20}
 
 
 def isa_for(target: str) -> Isa:
@@ -48,7 +52,7 @@ def add_processor_check(library: Library, file: ObjectFile, isa: Isa) -> None:
     with library.function("relayq.ask_processor", 0) as v:
         if architecture_of(isa) == "aarch64":
             wanted = sum(1 << HWCAP_BITS[feature] for feature in isa.features)
-            v.leave_if(_lacks(v.invoke("getauxval", _AT_HWCAP), wanted), False)
+            v.leave_if(_lacks(v.invoke("getauxval", AT_HWCAP), wanted), False)
         else:
             for name, code in X86_ROUTINES.items():
                 file.define(name, Section.CODE, bytes.fromhex(code))

@@ -1,0 +1,158 @@
+"""Kernels for macOS and Windows, built here and read, and how Arm systems are asked."""
+
+import ctypes
+import platform
+import re
+import struct
+import sysconfig
+from types import SimpleNamespace
+from unittest import mock
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import relayq
+from relayq import backend, ops
+from relayq.backend import compiler, cpu, targets
+from relayq.kernels.cpu.isa import Isa, NeonDot
+from relayq.ops import qnn
+from relayq.runtime import elf, features, system, windows
+from support.kernels import module_of, rescaled, var, weights_for
+
+MACOS, WINDOWS = "arm64-apple-darwin24.1.0", "x86_64-pc-windows-msvc"
+WINDOWS_ON_ARM = "aarch64-pc-windows-msvc"
+NEON_DOT = NeonDot(("dotprod", "neon"))
+C_LIBRARY = {"memcpy", "memset", "sinf", "cosf", "logf", "powf", "floorf"}
+
+
+def kernels_of_a_model(isa):
+    """The step loops, an int8 convolution, and formulas with constants and with calls of libm."""
+    rng, x, codes = np.random.default_rng(0), var("x", (2, 64)), []
+    image, weights = var("image", (1, 64, 8, 8), "uint8"), weights_for(rng, (64, 64, 1, 1), "uint8")
+    layer = rescaled(rng, qnn.FORMS[ops.conv](image, weights, zero_point=3), (64, 1, 1))
+    formula = ops.erf(ops.power(ops.sin(x) + ops.cos(x), ops.floor(ops.log(x))))
+    with (
+        mock.patch.object(backend, "instruction_set", lambda target: isa),
+        mock.patch.object(cpu.Cpu, "load", lambda self, code: codes.append(code)),
+        mock.patch.object(cpu, "Executor"),
+    ):
+        relayq.build(module_of([layer, formula]))
+    return dict.fromkeys(codes)
+
+
+def compiled_on(triple, isa):
+    """Each kernel's object, and the assembly text of them all."""
+    there = mock.Mock(wraps=llvm, get_process_triple=lambda: triple)  # Numba keeps the real one
+    with mock.patch.object(compiler, "llvm", there):
+        machine = compiler.target_machine(isa)
+    modules = [compiler.optimized_module(c, isa, "entry", machine) for c in kernels_of_a_model(isa)]
+    text = "".join(machine.emit_assembly(module.clone()) for module in modules)
+    return [machine.emit_object(module) for module in modules], text
+
+
+def mach_o_names(image):
+    """The symbols that it exports, and those that it leaves undefined."""
+    at = 32
+    while (command := struct.unpack_from("<II", image, at))[0] != 2:  # LC_SYMTAB
+        at += command[1]
+    table, count, strings = struct.unpack_from("<III", image, at + 8)
+    names = {0x0F: set(), 0x01: set()}
+    for name, kind in struct.iter_unpack("<IB11x", image[table : table + 16 * count]):
+        names.get(kind, set()).add(image[strings + name :].partition(b"\0")[0].decode())
+    return names.values()
+
+
+def undefined_in_elf(images):
+    symbols = (symbol for image in images for symbol in elf.read(image)[1])
+    return {symbol.name for symbol in symbols if symbol.name and not symbol.section}
+
+
+@pytest.fixture(scope="module")
+def on_macos():
+    return compiled_on(MACOS, NEON_DOT)
+
+
+def test_objects_for_apple_silicon_are_mach_o_and_need_only_its_c_library(on_macos):
+    needed = set()
+    for image in on_macos[0]:
+        assert struct.unpack_from("<II4xI", image) == (0xFEEDFACF, 0x0100000C, 1)  # arm64 object
+        exported, undefined = mach_o_names(image)
+        assert exported == {"_entry"}
+        needed |= undefined
+    assert "_logf" in needed
+    assert needed <= {f"_{name}" for name in (*C_LIBRARY, "bzero", "__sincosf_stret")}
+
+
+def test_code_for_apple_silicon_has_the_dot_product_and_leaves_x18_alone(on_macos):
+    text = on_macos[1]
+    assert re.search(r"\bsdot\b", text) and re.search(r"\bisb\b", text)
+    assert re.search(r"\bx19\b", text) and not re.search(r"\b[xw]18\b", text)
+
+
+@pytest.mark.skipif(system.IS_MACOS, reason="every other test links them here")
+def test_llvms_linker_takes_the_objects_for_apple_silicon(on_macos):
+    llvm.initialize_native_target()
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
+    for number, image in enumerate(on_macos[0]):
+        builder = llvm.JITLibraryBuilder().add_object_img(image).export_symbol("_entry")
+        for name in list(mach_o_names(image))[1]:
+            builder.import_symbol(name, 1 << 40)  # further than a branch reaches
+        assert builder.link(linker, f"kernel{number}")["_entry"]
+
+
+def test_objects_for_windows_are_elf_with_its_calling_convention():
+    images, text = compiled_on(WINDOWS, Isa(("sse2",)))
+    assert all(map(elf.is_for_x86, images))
+    assert re.search(r"movaps\s+%xmm15, .*\(%r[sb]p\)", text)  # only Windows has it saved
+    assert {"logf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
+
+
+@pytest.mark.slow
+def test_objects_for_windows_on_arm_are_elf_and_leave_x18_alone():
+    images, text = compiled_on(WINDOWS_ON_ARM, NEON_DOT)
+    assert {elf.FILE.unpack_from(image)[2] for image in images} == {elf.AARCH64}
+    assert re.search(r"\bsdot\b", text) and not re.search(r"\b[xw]18\b", text)
+    assert {"logf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
+
+
+def as_linux(monkeypatch, has_dot):
+    bits = 0xFF | has_dot << 20
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(lambda entry: bits * (entry == 16))
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: {"getauxval": getauxval})
+
+
+def as_macos(monkeypatch, has_dot):
+    def sysctlbyname(name, answer, size, new, new_size):
+        assert (name, size._obj.value, new) == (b"hw.optional.arm.FEAT_DotProd", 4, None)
+        answer._obj.value = has_dot
+
+    monkeypatch.setattr(system, "IS_MACOS", True)
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(sysctlbyname=sysctlbyname))
+
+
+def as_windows(monkeypatch, has_dot, python="win-arm64"):
+    kernel32 = SimpleNamespace(IsProcessorFeaturePresent=lambda feature: has_dot and feature == 43)
+    monkeypatch.setattr(system, "IS_WINDOWS", True)
+    monkeypatch.setattr(platform, "machine", lambda: "ARM64")
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: python)
+    monkeypatch.setattr(windows, "_kernel32", lambda: kernel32)
+
+
+@pytest.mark.parametrize("pretend", [as_linux, as_macos, as_windows])
+@pytest.mark.parametrize(("has_dot", "expected"), [(True, NEON_DOT), (False, Isa(("neon",)))])
+def test_on_arm_the_system_says_whether_there_is_a_dot_product(
+    monkeypatch, pretend, has_dot, expected
+):
+    monkeypatch.setattr(system, "IS_WINDOWS", False)
+    monkeypatch.setattr(system, "IS_MACOS", False)
+    monkeypatch.setattr(targets, "host_features", features.host_features.__wrapped__)
+    pretend(monkeypatch, has_dot)
+    assert targets.instruction_set("cpu") == expected
+
+
+def test_an_x86_python_that_windows_on_arm_emulates_gets_x86_kernels(monkeypatch):
+    as_windows(monkeypatch, True, python="win-amd64")
+    assert system.architecture() == "x86_64"
