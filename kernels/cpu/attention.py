@@ -39,7 +39,7 @@ _WEIGHT_TOTAL, _LARGEST_VALUE, _LARGEST_HALF = 2**17, 2**13 - 1, 2**15 - 1
 class Sizes(NamedTuple):
     depth: Word  # in words
     keys: Word
-    scale: Pointer
+    scale: Pointer  # the lowest score follows it
     scores: Pointer  # for each thread, a tile's rows of `score_bytes`
     score_bytes: Word
 
@@ -47,8 +47,10 @@ class Sizes(NamedTuple):
 @dataclass(frozen=True)
 class AttentionCode:
     value_vectors: int
-    masked: bool
+    masks: int  # none, the added one, or that and `keep`
     in_halves: bool
+    has_lowest: bool
+    clears_nan: bool
 
     def emit(self, v: Builder) -> None:
         _Attention(v, self).emit()
@@ -62,7 +64,7 @@ class _Attention:
         self.piece = v.arguments(Grid).piece(v)
         self.sizes = v.arguments(Sizes)
         self.out, self.queries, self.keys, self.values = (v.arguments(Strided) for _ in range(4))
-        self.mask = v.arguments(Strided) if code.masked else None
+        self.mask, self.keep = (v.arguments(Strided) if code.masks > n else None for n in range(2))
         # Of the queries, the keys and the values. A row's own scale keeps it from harming others.
         self.row_scales = [v.arguments(Strided) for _ in range(3 * code.in_halves)]
 
@@ -76,7 +78,7 @@ class _Attention:
                 for row in rows:
                     v.prefetch(self.out.at(piece.outer, row) + line)
             tops = self._score(rows, scores)
-            keys = self._heeded_keys(scores, tops) if self.code.masked else sizes.keys
+            keys = self._heeded_keys(scores, tops) if self.code.masks else sizes.keys
             self._mix_values(rows, scores, self._weigh(scores, tops, keys), keys)
 
     def _score(self, rows: list[Value], scores: list[Value]) -> list[Value]:
@@ -98,20 +100,30 @@ class _Attention:
                     tile = [list(map(operator.mul, products, key_scales)) for products in tile]
                 lines = zip(rows, tile, factors, scores, tops, strict=True)
                 for row, products, factor, address, top in lines:
-                    biases = self._biases(row, key, vectors, count)
-                    for i, (product, bias) in enumerate(zip(products, biases, strict=True)):
-                        score = product.multiply_add(factor, bias)
-                        if count is not None:
-                            score = v.first_lanes(count, lanes).select(score, -math.inf)
+                    for i, score in enumerate(self._masked(products, factor, row, key, count)):
                         v.store(address + (key + i * lanes) * FLOAT, score)
                         top.value = top.value.maximum(score)
         return self._by_row(_folded(tops, Value.maximum))
 
-    def _biases(self, row: Value, key: Value, vectors: int, count: Value | None) -> list[Value]:
-        if self.mask is None:
-            return [self.v.constant(-0.0, "float32")] * vectors
-        address = self.mask.at(self.piece.outer, row)
-        return load_vectors(self.v, address, "float32", key, vectors, count)
+    def _masked(
+        self, products: list[Value], factor: Value, row: Value, key: Value, count: Value | None
+    ) -> list[Value]:
+        v, vectors = self.v, len(products)
+
+        def load(mask: Strided, dtype: str) -> list[Value]:
+            return load_vectors(v, mask.at(self.piece.outer, row), dtype, key, vectors, count)
+
+        biases = [v.constant(-0.0, "float32")] * vectors
+        biases = biases if self.mask is None else load(self.mask, "float32")
+        scores = [x.multiply_add(factor, bias) for x, bias in zip(products, biases, strict=True)]
+        if self.keep is not None:
+            scores = list(map(Value.select, load(self.keep, "bool"), scores, biases))
+        if self.code.has_lowest:
+            lowest = v.load(self.sizes.scale + FLOAT, "float32")
+            scores = [score.maximum(lowest) for score in scores]
+        if count is not None:
+            scores = [v.first_lanes(count, v.isa.lanes).select(x, -math.inf) for x in scores]
+        return scores
 
     def _heeded_keys(self, scores: list[Value], tops: list[Value]) -> Value:
         """How many keys matter: padding and causal masks leave the last ones with weights of 0."""
@@ -143,7 +155,7 @@ class _Attention:
                     scaled_totals[row].value += weights
                     peaks[row].value = peaks[row].value.maximum(weights)
                 v.store(address + key * FLOAT, weights)
-        sums = _folded(totals, operator.add)
+        sums = plain_sums = _folded(totals, operator.add)
         if in_halves:
             limits = zip(
                 _folded(scaled_totals, operator.add), _folded(peaks, Value.maximum), strict=True
@@ -154,7 +166,9 @@ class _Attention:
                 for address, gain in zip(scores, self._by_row(gains), strict=True):
                     weights = v.load(address + key * FLOAT, "float32", lanes)
                     v.store(address + key * HALF, m.round_product(weights, gain).cast("int16"))
-        return self._by_row([(keys > 0).select(1 / total, 0) for total in sums])
+        # One NaN among a row's weights makes their sum NaN, and so the whole softmax.
+        counts = [total > 0 if self.code.clears_nan else keys > 0 for total in plain_sums]
+        return self._by_row([c.select(1 / x, 0) for c, x in zip(counts, sums, strict=True)])
 
     def _by_row(self, vectors: list[Value]) -> list[Value]:
         lanes = self.v.isa.lanes
@@ -175,7 +189,9 @@ class _Attention:
             for row, sums, scale in zip(rows, tile, scales, strict=True):
                 target = self.out.at(piece.outer, row) + column * FLOAT
                 for i, total in enumerate(sums):
-                    v.store(target + i * lanes * FLOAT, total * scale, count - i * lanes)
+                    y = total * scale
+                    y = scale.equals(0).select(0, y) if self.code.clears_nan else y
+                    v.store(target + i * lanes * FLOAT, y, count - i * lanes)
 
     def _product(
         self,
@@ -221,8 +237,10 @@ class Attention(Kernel):
         depth = self.anchor.inputs[0].shape[-1]
         in_halves = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
         _, vectors = gemm.tile_shape(self.anchor.shape[-1], "float32", self.isa)
-        self.code = AttentionCode(vectors, len(self.anchor.inputs) == 4, in_halves)
-        self._scale = self.constants.add(np.array(self.anchor.attrs["scale"], np.float32))
+        attrs, masks = self.anchor.attrs, len(self.anchor.inputs) - 3
+        has_lowest = attrs["lowest"] > -math.inf
+        self.code = AttentionCode(vectors, masks, in_halves, has_lowest, attrs["clears_nan"])
+        self._scale = self.constants.add(np.array([attrs["scale"], attrs["lowest"]], np.float32))
 
     def reads(self, position: int, view: View) -> bool:
         is_copied_anyway = position == 1 and not self.code.in_halves
@@ -243,10 +261,11 @@ class Attention(Kernel):
         transposed = _scratch(call, (*key_batch, depth, count), pitch)
         order = (*range(len(key_batch)), len(key_batch) + 1, len(key_batch))
         yield from self._copy(keys.transpose(order), transposed)
-        if masks and (masks[0].shape or (1,))[-1] != count:
-            mask = masks[0].broadcast_to((*masks[0].shape[:-1], count))
-            masks = [_scratch(call, mask.shape)]
-            yield from self._copy(mask, masks[0])
+        for index, mask in enumerate(masks):
+            if (mask.shape or (1,))[-1] != count:
+                wide = mask.broadcast_to((*mask.shape[:-1], count))
+                masks[index] = _scratch(call, wide.shape, itemsize=mask.itemsize)
+                yield from self._copy(wide, masks[index])
         _, height = max(self.isa.float_tiles.items())
         scores = call.scratch(call.threads * height * pitch * FLOAT)
         sizes = Sizes(depth, count, self._scale.address, scores, pitch * FLOAT)
@@ -276,8 +295,10 @@ def _to_halves(
     return words
 
 
-def _scratch(call: Call, shape: tuple[int, ...], pitch: int | None = None) -> View:
-    """32-bit words, in rows that start `pitch` words apart."""
+def _scratch(
+    call: Call, shape: tuple[int, ...], pitch: int | None = None, itemsize: int = FLOAT
+) -> View:
+    """Rows that start `pitch` items apart."""
     padded = (*shape[:-1], pitch or shape[-1])
-    whole = View.dense(call.scratch(math.prod(padded) * FLOAT).buffer, padded, FLOAT)
+    whole = View.dense(call.scratch(math.prod(padded) * itemsize).buffer, padded, itemsize)
     return whole.slice((0,) * len(shape), shape)

@@ -52,13 +52,15 @@ class Heads(NamedTuple):
     items: Items
     steps: Word  # the keys
     rows: Word  # the queries
-    scale: Pointer
+    scale: Pointer  # the lowest score follows it
     mask_stride: Word
+    keep_stride: Word
     result: Strided
     queries: Strided
     keys: Strided
     values: Strided
     mask: Strided
+    keep: Strided
 
 
 def _rebased(m: Machine, old_top: Values, top: Values, scores: Values) -> tuple[Values, Values]:
@@ -68,8 +70,27 @@ def _rebased(m: Machine, old_top: Values, top: Values, scores: Values) -> tuple[
     return m.exp(old_top - level), m.exp(scores - level)
 
 
-def _reciprocal(m: Machine, a: Heads, weight: Values) -> Values:
-    return m.where(a.steps > 0, 1 / weight, weight)
+@dataclass(frozen=True)
+class Masking:
+    """What a node does to its scores and its weights, beside the scale and the softmax."""
+
+    masks: int  # none, the added one, or that and `keep`
+    has_lowest: bool
+    clears_nan: bool
+
+    def score(self, m: Machine, a: Heads, row: Place, key: Values, product: Values) -> Values:
+        score = product * m.load(a.scale, "float32")
+        if self.masks > 1:
+            kept = m.load(row.row_of(a.keep) + key * a.keep_stride, "uint8") > 0
+            score = m.where(kept, score, m.zeros_like(score))
+        if self.masks:
+            score = score + m.load(row.row_of(a.mask) + key * a.mask_stride, "float32")
+        return m.maximum(score, m.load(a.scale + 4, "float32")) if self.has_lowest else score
+
+    def mean(self, m: Machine, a: Heads, sums: Values, weight: Values) -> Values:
+        """The weight is NaN if any score is, and 0 if every key is hidden."""
+        y = sums * m.where(a.steps > 0, 1 / weight, weight)
+        return m.where(weight > 0, y, m.zeros_like(y)) if self.clears_nan else y
 
 
 @dataclass(frozen=True)
@@ -78,6 +99,7 @@ class AttentionCode(FoldCode):
 
     Record = Heads
     depth: int
+    masking: Masking
     pack: int
 
     def start(self, m: Machine, a: Heads, place: Place) -> Running:
@@ -89,8 +111,8 @@ class AttentionCode(FoldCode):
         products = m.constant(0, "float32", self.pack)
         for column in range(0, self.depth, self.pack):
             products = m.fma(self.read(m, query, column), self.read(m, key, column), products)
-        score = functools.reduce(operator.add, m.lanes(products)) * m.load(a.scale, "float32")
-        score = score + m.load(place.row_of(a.mask) + step * a.mask_stride, "float32")
+        product = functools.reduce(operator.add, m.lanes(products))
+        score = self.masking.score(m, a, place, step, product)
         top = m.maximum(total.top, score)
         decay, weight = _rebased(m, total.top, top, score)
         values = a.values.at(place[:3], step)
@@ -101,9 +123,9 @@ class AttentionCode(FoldCode):
         return Running(top, m.fma(total.weight, decay, weight), sums)
 
     def close(self, m: Machine, a: Heads, place: Place, total: Running) -> None:
-        factor = _reciprocal(m, a, total.weight)
         for i, sums in enumerate(total.sums):
-            m.store(place.row_of(a.result) + (place.column + i * self.pack) * 4, sums * factor)
+            y = self.masking.mean(m, a, sums, total.weight)
+            m.store(place.row_of(a.result) + (place.column + i * self.pack) * 4, y)
 
     def read(self, m: Machine, row: Values, column: Values) -> Values:
         return load_columns(m, row, column, "float32", self.pack)
@@ -119,7 +141,7 @@ class TensorAttentionCode(Code):
 
     Record = Heads
     depth: int
-    is_masked: bool
+    masking: Masking
 
     def source(self, m: Machine) -> Callable[[Any], None]:
         item = m.inline(lambda m: own_item(m) // WARP)
@@ -180,10 +202,7 @@ class TensorAttentionCode(Code):
         return _by_row(m, tiles)
 
     def _score(self, m: Machine, a: Heads, row: Place, key: Values, product: Values) -> Values:
-        score = product * m.load(a.scale, "float32")
-        if self.is_masked:
-            at = row.row_of(a.mask) + m.minimum(key, a.steps - 1) * a.mask_stride
-            score = score + m.load(at, "float32")
+        score = self.masking.score(m, a, row, m.minimum(key, a.steps - 1), product)
         return m.where(key < a.steps, score, m.constant(-math.inf, "float32"))
 
     def _mix(
@@ -200,10 +219,11 @@ class TensorAttentionCode(Code):
     def close(self, m: Machine, a: Heads, place: Place, totals: Values) -> None:
         own = (place.column + m.thread() % 4 * 2 * PACK) * 4
         for row, total in zip(self._rows(m, a, place), totals, strict=True):
-            factor = _reciprocal(m, a, _of_four_lanes(m, operator.add, total.weight))
+            weight = _of_four_lanes(m, operator.add, total.weight)
             for run, side in itertools.product(range(0, len(total.sums), 2 * PACK), range(2)):
                 pack = m.pack(total.sums[run + side : run + 2 * PACK : 2])
-                m.store(row.row_of(a.result) + own + (run + side) * PACK * 4, pack * factor)
+                y = self.masking.mean(m, a, pack, weight)
+                m.store(row.row_of(a.result) + own + (run + side) * PACK * 4, y)
 
 
 def _floats(m: Machine, row: Values, columns: range) -> list[Values]:
@@ -251,32 +271,36 @@ class Attention(Kernel):
     def prepare(self) -> None:
         depth, features = fixed((self.anchor.inputs[0].shape[-1], self.anchor.shape[-1]))
         self._pack = width_for(depth, features)
+        attrs, masks = self.anchor.attrs, len(self.anchor.inputs) - 3
+        masking = Masking(masks, attrs["lowest"] > -math.inf, attrs["clears_nan"])
         fits_mma = depth and depth % (4 * PACK) == features % (COLUMNS * PACK) == 0
         if self.card.tensor_cores and fits_mma:
             width = math.gcd(features, MAX_FEATURES if depth <= MAX_FEATURES else COLUMNS * PACK)
-            is_masked = len(self.anchor.inputs) > 3
-            self.code = TensorAttentionCode(self.epilogue, width, depth, is_masked)
+            self.code = TensorAttentionCode(self.epilogue, width, depth, masking)
         else:
             widths = range(self._pack, min(MAX_FEATURES, REGISTERS - depth) + 1, self._pack)
             width = max(n for n in widths if features % n == 0)
-            self.code = AttentionCode(self.epilogue, width, depth, self._pack)
-        self._scale = self.constants.add(np.array(self.anchor.attrs["scale"], np.float32))
+            self.code = AttentionCode(self.epilogue, width, depth, masking, self._pack)
+        self._scale = self.constants.add(np.array([attrs["scale"], attrs["lowest"]], np.float32))
         self._no_mask = self.constants.add(np.zeros((), np.float32))
 
     def reads(self, position: int, view: View) -> bool:
-        return position == 3 or (view.is_contiguous() and self.walks(view))
+        return position >= 3 or (view.is_contiguous() and self.walks(view))
 
     def walks(self, view: View) -> bool:
         return is_aligned(view, self._pack * view.itemsize)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *batch, rows, features = call.results[0].shape
-        *operands, mask = (*call.inputs, self._no_mask)[:4]
-        keys = operands[1].shape[-2]
-        mask = mask.broadcast_to((*batch, rows, keys))
-        views = [*call.results, *(x.broadcast_to((*batch, *x.shape[-2:])) for x in operands), mask]
+        operands = [x.broadcast_to((*batch, *x.shape[-2:])) for x in call.inputs[:3]]
+        keys, given = operands[1].shape[-2], (*call.inputs[3:], self._no_mask, self._no_mask)
+        mask, keep = (x.broadcast_to((*batch, rows, keys)) for x in given[:2])
+        views, strides = (
+            [*call.results, *operands, mask, keep],
+            (mask.strides[-1], keep.strides[-1]),
+        )
         together, threads = (1, 1) if isinstance(self.code, AttentionCode) else (QUERIES, WARP)
         for (*outer, _), strided in arrange((*batch, rows), views, keep_rows=True):
             items = self.items((*outer, -(-rows // together)), features)
-            record = Heads(items, keys, rows, self._scale.address, mask.strides[-1], *strided)
+            record = Heads(items, keys, rows, self._scale.address, *strides, *strided)
             yield self.code.launch(record, threads)

@@ -1,12 +1,10 @@
-"""Recognise attention. The rules here take the scores to be finite numbers of ordinary size."""
+"""Recognise attention."""
 
 import math
 
-import numpy as np
-
 from relayq import ops
-from relayq.ir import Node, Shape, Uses, const, dims
-from relayq.passes.simplification.masks import Step, additive_mask, may_hide_nan, may_hide_rows
+from relayq.ir import Node, Shape, Uses, dims
+from relayq.passes.simplification.masks import Step, as_masking
 from relayq.passes.simplification.matching import (
     REACH,
     VIEWS,
@@ -38,12 +36,12 @@ def recognise_attention(node: Node, uses: Uses) -> Node | None:
         return None
     scores, steps = found
     frame = _frame(scores, steps, weights)
-    folded = additive_mask(steps)
-    if frame is None or folded is None or may_hide_nan(steps, scores, value):
+    masking = as_masking(steps)
+    if frame is None or masking is None:
         return None
     query, query_scale = _unscaled(scores.inputs[0], uses)
     key, key_scale = _unscaled(scores.inputs[1], uses)
-    scale, mask = folded[0] * query_scale * key_scale, folded[1]
+    scale = masking.scale * query_scale * key_scale
 
     regrouped = any(step.node.op is ops.reshape for step in steps)
     before = scores.shape if regrouped else frame
@@ -51,19 +49,20 @@ def recognise_attention(node: Node, uses: Uses) -> Node | None:
     operands = [x for side in sides if (x := _rebatched(*side, frame)) is not None]
     if len(operands) < 3 or not 0 < scale < math.inf:
         return None
-    if mask is not None:
-        mask = reshaped(mask, (1,) * (len(frame) - mask.rank) + mask.shape)
-        operands.append(mask)
-    result = ops.attention(*operands, scale=scale, second_origin=tuple(node.origin or ()))
-    result = result.replace(origin=scores.origin)
-    if guarded and mask is not None and may_hide_rows(mask):
-        hidden = ops.equal(ops.reduce_max(mask, axes=[mask.rank - 1]), const(-np.inf, mask.dtype))
-        result = ops.where(hidden, const(0, result.dtype), result)
-    return reshaped(result, node.shape)
+    for mask in filter(None, (masking.mask, masking.keep)):
+        operands.append(reshaped(mask, (1,) * (len(frame) - mask.rank) + mask.shape))
+    result = ops.attention(
+        *operands,
+        scale=scale,
+        lowest=masking.lowest,
+        clears_nan=guarded,
+        second_origin=tuple(node.origin or ()),
+    )
+    return reshaped(result.replace(origin=scores.origin), node.shape)
 
 
 def _softmax_behind(weights: Node, uses: Uses) -> tuple[Node | None, bool]:
-    """The softmax that made the weights, and whether its NaNs (wholly hidden rows) become 0."""
+    """The softmax that made the weights, and whether its NaNs become 0."""
     node, readers, guarded = weights, 1, False
     for _ in range(REACH):
         if uses[node] != readers or node.shape[-1:] != weights.shape[-1:]:

@@ -1,5 +1,6 @@
 """Matrix products and attention."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -34,32 +35,51 @@ def _attention_type(
     key: TensorType,
     value: TensorType,
     mask: TensorType | None = None,
+    keep: TensorType | None = None,
     *,
     scale: float,
+    lowest: float = -math.inf,
+    clears_nan: bool = False,
     second_origin: tuple[str, ...] = (),
     coarse: bool = False,
 ) -> TensorType:
     """softmax(scale * query @ key.T + mask) @ value, each (..., positions, features).
+
+    Where `keep` is false a product counts as 0, even if it is NaN. No score is less than `lowest`
+    once it is masked. With `clears_nan`, weights that are NaN count as 0.
 
     The node's origin is that of the scores; `second_origin` is that of the weighted sum. With
     `coarse`, a kernel may round each row to 12 bits or more before it multiplies.
     """
     require_dtype(query, *FLOATS)
     scores = _matmul_type(query, key.with_shape((*key.shape[:-2], key.shape[-1], key.shape[-2])))
-    if mask is not None:
-        masked = TensorType(broadcast_shapes(scores.shape, mask.shape), common_dtype(scores, mask))
-        require(
-            all(map(dims.may_equal, masked.shape[-2:], scores.shape[-2:])), "the mask is larger"
-        )
-        scores = masked.with_shape(masked.shape[:-2] + scores.shape[-2:])
+    require(lowest < math.inf, f"the lowest score cannot be {lowest}")
+    for operand, dtype in ((mask, scores.dtype), (keep, "bool")):
+        if operand is not None:
+            require_dtype(operand, dtype)
+            shape = broadcast_shapes(scores.shape, operand.shape)
+            require(all(map(dims.may_equal, shape[-2:], scores.shape[-2:])), "the mask is larger")
+            scores = scores.with_shape(shape[:-2] + scores.shape[-2:])
     return _matmul_type(scores, value)
 
 
 def _attention(
-    query: Array, key: Array, value: Array, *mask: Array, scale: float, **others: Any
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None = None,
+    keep: Array | None = None,
+    *,
+    scale: float,
+    lowest: float,
+    clears_nan: bool,
+    **others: Any,
 ) -> Any:
-    scores = sum(mask, query @ key.swapaxes(-1, -2) * scale)
-    return softmax.evaluate(scores, axis=-1) @ value
+    scores = query @ key.swapaxes(-1, -2) * scale
+    scores = scores if keep is None else np.where(keep, scores, 0)
+    scores = scores if mask is None else scores + mask
+    weights = softmax.evaluate(np.maximum(scores, scores.dtype.type(lowest)), axis=-1)
+    return (np.where(np.isnan(weights), 0, weights) if clears_nan else weights) @ value
 
 
 def attention_macs(node: Node) -> tuple[Dim, Dim]:

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import relayq
 from relayq import ops
 from relayq.ir import const
 from relayq.kernels.cuda import layers
 from relayq.kernels.cuda.tiling import TILINGS
 from relayq.ops import qnn
-from support.cuda import check, layer_on, slow_on_the_simulator
+from support.attention import assert_same_as_unfused, attention_with_odd_values
+from support.cuda import check, layer_on, program_of, slow_on_the_simulator
 from support.kernels import draw, rescaled, var
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -168,3 +170,12 @@ def test_attention_on_tensor_cores_is_as_exact_as_float32(
         feed["mask"][::2, :33] = -np.inf  # more than a whole step
     y = ops.attention(*(var(name, x.shape) for name, x in feed.items()), scale=0.3)
     assert check(y, rng, feed, tolerance=5e-6) == ["attention float32"]
+
+
+@pytest.mark.parametrize(("depth", "features"), [(3, 4), (16, 32)])
+@pytest.mark.parametrize("spelling", ["two wheres", "guarded where", "floor"])
+def test_attention_hides_and_clears_nan_as_its_source_does(spelling, depth, features):
+    mod, feed = attention_with_odd_values(spelling, 3, 9, depth, features)
+    model = relayq.build(mod, target="cuda")
+    assert "attention float32" in [step.description for step in program_of(model, feed).steps]
+    assert_same_as_unfused(mod, feed, model)

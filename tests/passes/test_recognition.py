@@ -153,7 +153,11 @@ def attention_ops(*outputs):
         attend(r.where(keep, scores + offsets, -math.inf)),
         attend(r.where(r.logical_not(keep), -1e9, scores)),
         attend(r.where(causal, scores, LOWEST) + padding),
+        attend(r.where(keep, scores, -1e4)),
+        attend(r.where(keep, scores, -1e9) + offsets),
+        attend(r.where(causal, scores + padding, -1e9)),
         attend(r.maximum(scores + padding + padding, LOWEST)),
+        attend(r.maximum(scores, -1.0)),
         attend(scores + r.where(keep, r.const(0.0), -math.inf), nan_guard),
         attend(scores + padding, nan_guard),
         attend(scores, nan_guard),
@@ -179,9 +183,8 @@ def test_attention(y):
         [nn.matmul(nn.softmax(scores, 2), v)],
         [attend(r.tanh(scores))],
         [attend(scores * offsets)],
-        [attend(r.where(keep, scores, -1e4))],
-        [attend(r.where(keep, scores, -1e9) + offsets)],
-        [attend(r.where(causal, scores + padding, -1e9))],
+        [attend(r.where(keep, scores, offsets))],
+        [attend(r.maximum(scores, -1.0) + offsets)],
         [
             attend(
                 r.reshape(r.reshape(scores, (0, 0, 6, 5)) + r.const([1.0] * 4 + [2]), scores.shape)
@@ -194,7 +197,7 @@ def test_not_attention(outputs):
 
 
 @pytest.mark.parametrize("source", ["normalised zero", "cleared value", "cleared token"])
-def test_a_mask_that_replaces_nan_scores_is_not_added(source):
+def test_a_mask_still_replaces_nan_scores(source):
     real = np.arange(5) < 3
     weight = r.const(np.random.default_rng(0).normal(size=(8, 8)), "float32")
     query = r.var("query", shape=x.shape)

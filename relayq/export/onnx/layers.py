@@ -141,12 +141,18 @@ def integer_sums(w: Writer, node: Node) -> Tensor:
 
 @emits(ops.attention)
 def attention(w: Writer, node: Node) -> Tensor:
-    query, key, value, *mask = node.inputs
+    query, key, value, *masks = node.inputs
     keys = w.op("Transpose", key, perm=(*range(key.rank - 2), key.rank - 1, key.rank - 2))
     scores, second = w.op("MatMul", query, keys), node.attrs["second_origin"]
     w.claim(Claim.LAYER, scores, node.origin and node.origin.layer)
     scores = w.op("Mul", scores, like(node, node.attrs["scale"]))
-    scores = w.op("Add", scores, *mask) if mask else scores
-    result = w.op("MatMul", w.op("Softmax", scores, axis=-1), value)
+    scores = w.op("Where", masks[1], scores, like(node, 0)) if masks[1:] else scores
+    scores = w.op("Add", scores, masks[0]) if masks else scores
+    if node.attrs["lowest"] > -np.inf:
+        scores = w.op("Max", scores, like(node, node.attrs["lowest"]))
+    weights = w.op("Softmax", scores, axis=-1)
+    if node.attrs["clears_nan"]:
+        weights = w.op("Where", w.op("IsNaN", weights), like(node, 0), weights)
+    result = w.op("MatMul", weights, value)
     w.claim(Claim.LAYER, result, second[0] if second else None)
     return result
