@@ -23,7 +23,7 @@ from relayq.ir.function import Function, IRModule
 from relayq.ir.node import Node, Origin, as_operand, const, freeze, lookup, variable
 from relayq.ir.printer import PLAIN_NAME
 from relayq.ir.types import DTYPES, Array, TensorType, fixed
-from relayq.ir.verifier import verify
+from relayq.ir.verifier import require_nesting, verify
 
 T = TypeVar("T")
 
@@ -70,6 +70,7 @@ class _Parser:
         self._position = 0
         self._large: dict[str, Array] = {f"${i}": freeze(x) for i, x in enumerate(arrays)}
         self._scope: dict[str, Node] = {}
+        self._depth = 0
 
     @property
     def line(self) -> int:
@@ -110,6 +111,8 @@ class _Parser:
         self._position = 0
 
     def _function(self) -> Function:
+        require_nesting(self._depth)
+        self._depth += 1
         outer, self._scope = self._scope, {}
         params = self._list("(", self._param, ")")
         self._expect("{")
@@ -123,6 +126,7 @@ class _Parser:
             results.append(self._result())
         self._expect("}")
         self._scope = outer
+        self._depth -= 1
         function = Function(params, [node for node, _ in results])
         names: list[str] = []
         for (node, given), default in zip(results, function.output_names, strict=True):

@@ -10,6 +10,9 @@ from relayq.ir.function import Function, IRModule
 from relayq.ir.node import VAR
 from relayq.ir.types import TensorType, require
 
+# Of functions within functions. Passes recurse into each, and some start afresh in each.
+MAX_NESTING = 40
+
 
 def verify(mod: IRModule) -> IRModule:
     """Return the module, or raise an error that says how it is malformed."""
@@ -18,13 +21,18 @@ def verify(mod: IRModule) -> IRModule:
             require(all(p.name is not None for p in function.params), "an input has no name")
             _require_distinct("inputs", (param.label for param in function.params))
             _require_distinct("outputs", function.output_names)
-            _verify_function(function, set())
+            _verify_function(function, set(), 0)
         except Error as problem:
             raise Error(f"function {name!r} is malformed: {problem}") from None
     return mod
 
 
-def _verify_function(function: Function, outer_symbols: set[str]) -> None:
+def require_nesting(depth: int) -> None:
+    require(depth <= MAX_NESTING, f"functions nest over {MAX_NESTING} deep, which is the limit")
+
+
+def _verify_function(function: Function, outer_symbols: set[str], depth: int) -> None:
+    require_nesting(depth)
     require(function.outputs, "it has no output")
     params = set(function.params)
     require(len(params) == len(function.params), "a parameter is listed twice")
@@ -44,7 +52,7 @@ def _verify_function(function: Function, outer_symbols: set[str]) -> None:
                 raise Error(f"{node.label!r} uses the size {min(unknown)!r}, which nothing sets")
         for value in node.attrs.values():
             if isinstance(value, Function):
-                _verify_function(value, known)
+                _verify_function(value, known, depth + 1)
 
 
 def _symbolic(value: Any) -> Iterator[dims.Symbolic]:

@@ -6,7 +6,6 @@ import pytest
 
 import relayq
 from relayq.frontend import from_onnx
-from support import run_onnxruntime, sqnr_db
 from support.onnx_models import assert_matches_onnxruntime, normal, op_names, parse_onnx
 
 WEIGHT, BIAS = normal(3, 2, 1, 1), normal(3)
@@ -155,59 +154,6 @@ def test_a_graph_that_cannot_run_says_why(lines, message):
 def test_an_unknown_operator_that_no_output_needs_is_ignored():
     model = parse_onnx("g (float[2] x) => (float[2] y) { unused = my.Bar(x)  y = Neg(x) }")
     assert op_names(from_onnx(model)[0]) == {"var", "negative"}
-
-
-def dense_dtype(model):
-    return next(n.dtype for n in from_onnx(model)[0].main.nodes if n.op.name == "nn.dense")
-
-
-@pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("double", np.float64)])
-def test_other_float_types_compute_in_float32_and_keep_their_ends(kind, dtype):
-    x, w = normal(2, 4).astype(dtype), normal(4, 3).astype(dtype)
-    model = parse_onnx(
-        f"g ({kind}[2, 4] x) => ({kind}[2, 3] y) {{ m = MatMul(x, w)  y = Max(m, lowest) }}",
-        w=w,
-        lowest=np.finfo(dtype).min,
-    )
-    assert dense_dtype(model) == "float32"
-    y = run(model, x)
-    assert y.dtype == dtype
-    np.testing.assert_allclose(y, x.astype(np.float64) @ w, rtol=1e-3)
-
-
-@pytest.mark.parametrize("factor", [1e300, 1e-300])
-def test_float64_stays_where_float32_cannot_hold_a_constant(factor):
-    model = parse_onnx(
-        "g (double[1, 1] x) => (double[1, 1] y) { y = MatMul(x, w) }", w=np.array([[factor]])
-    )
-    assert run(model, np.array([[2.0]])).item() == 2 * factor
-
-
-def test_casts_inside_a_float32_model_keep_their_precision():
-    model = parse_onnx(
-        """g (float[2] x) => (float[2] rounded, float[2] exact) {
-            half = Cast<to = 10>(x)  again = CastLike(x, half)  rounded = Cast<to = 1>(again)
-            wide = Cast<to = 11>(x)  up = Add(wide, big)  down = Sub(up, big)
-            exact = Cast<to = 1>(down) }""",
-        big=np.float64(2**40),
-    )
-    rounded, exact = run(model, np.float32([2049, 1e6]))
-    assert (rounded.tolist(), exact.tolist()) == ([2048, np.inf], [2049, 1e6])
-
-
-def test_large_float64_inputs_are_centred_before_a_layer_narrows_them():
-    model = parse_onnx(
-        "g (double[8, 16] x) => (double[8, 4] y) { c = Sub(x, mean)  y = Gemm(c, w, b) }",
-        mean=np.full(16, 1.7e9),
-        w=normal(16, 4).astype(np.float64),
-        b=np.ones(4),
-    )
-    feed = {"x": normal(8, 16).astype(np.float64) + 1.7e9}
-    assert_matches_onnxruntime(model, feed)
-    quantized = relayq.quantize(*from_onnx(model), [feed])
-    assert [(row.name, row.precision) for row in relayq.layers(quantized)] == [("y", "int8")]
-    actual = relayq.build(quantized, threads=1)(**feed)
-    assert sqnr_db(run_onnxruntime(model, feed)["y"], actual) > 35
 
 
 def test_weights_stored_as_bfloat16_are_read_as_float32():

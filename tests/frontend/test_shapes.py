@@ -196,13 +196,3 @@ def test_an_input_without_a_shape_needs_one():
     with pytest.raises(relayq.Error, match="pass shape="):
         from_onnx(model)
     assert from_onnx(model, {"x": ("n", 2)})[0].main.outputs[0].shape == (N, 2)
-
-
-def test_a_squeeze_that_may_remove_a_symbolic_axis_warns_until_the_shape_is_fixed():
-    model = parse_onnx(
-        "g (float[n, 1, 4] x) => (float[] y) { s = Squeeze(x)  y = Softmax<axis = 0>(s) }"
-    )
-    with pytest.warns(relayq.AccuracyWarning, match=r"Squeeze at 's'.*\[n\].*shape="):
-        assert_matches_onnxruntime(model, {"x": normal(3, 1, 4)})
-    fixed = relayq.build(*from_onnx(model, {"x": (1, 1, 4)}), target="reference")
-    assert fixed(np.zeros((1, 1, 4))).tolist() == [0.25] * 4

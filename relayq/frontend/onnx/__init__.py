@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ValueInfoProto
+from onnx import NodeProto, ValueInfoProto
 
 from relayq.errors import Error
 from relayq.frontend import compose
 from relayq.frontend.builder import Builder
+from relayq.frontend.narrowing import with_float32_layers
 from relayq.frontend.onnx import converters, fallback, functions  # noqa: F401 - fills CONVERTERS
 from relayq.frontend.onnx.call import CONVERTERS, Value
 from relayq.frontend.onnx.inputs import input_types
+from relayq.frontend.onnx.limits import require_modest_nesting
 from relayq.frontend.onnx.loading import all_nodes, dtype_name, load, schedule
-from relayq.frontend.onnx.precision import Precision
+from relayq.frontend.onnx.precision import computed_dtype
 from relayq.frontend.onnx.scope import Model, Scope, default_opset
 from relayq.frontend.onnx.state import ExposedState
 from relayq.ir import Array, IRModule, Node, Origin, verify
@@ -41,11 +43,14 @@ def import_model(
     graph = source.model.graph
     local = {functions.key(function): function for function in source.model.functions}
     state = ExposedState() if expose_state else None
-    model = Model(source, builder, Precision(source), local, state)
+    model = Model(source, builder, local, state)
     scope = Scope(model, default_opset(source.model.opset_import, 1))
     stored = {tensor.name for tensor in graph.initializer}
     stored |= {tensor.values.name for tensor in graph.sparse_initializer}
-    _require_known_operators(scope, stored | {value.name for value in graph.input})
+    given = stored | {value.name for value in graph.input}
+    needed = schedule(graph.node, (output.name for output in graph.output), given)
+    _require_known_operators(scope, needed)
+    require_modest_nesting(needed, local)
 
     for name, value in (constants or {}).items():
         scope.constant(name, value)
@@ -55,7 +60,7 @@ def import_model(
     if constants is not None:
         model.bindable.update(inputs)
     for node in inputs:
-        inside = compose.cast(node, model.precision.dtype(node.dtype))
+        inside = compose.cast(node, computed_dtype(node.dtype))
         scope.values[node.label] = builder.accept([inside], (), Origin(node.label, "Cast"))[0]
         scope.declared[node.label] = node.dtype
 
@@ -66,6 +71,9 @@ def import_model(
         present = set(outputs.values())
         outputs |= {name: node for name, node in state.outputs.items() if node not in present}
     function, params = builder.finish(inputs, list(outputs.values()), outputs)
+    # In a model whose ends are of other types, float64 is deliberate.
+    if any(node.dtype == "float64" for node in (*inputs, *function.outputs)):
+        function = with_float32_layers(function, params)
     mod, params = realize_given_scales(verify(IRModule.from_expr(function)), params)
     return with_source_scales(mod, _source_scales(source.model)), params
 
@@ -94,13 +102,12 @@ def _as_declared(info: ValueInfoProto, value: Value, scope: Scope) -> Node:
     return compose.cast(value, declared).replace(origin=Origin(info.name, "Cast"))
 
 
-def _require_known_operators(scope: Scope, given: set[str]) -> None:
+def _require_known_operators(scope: Scope, needed: list[NodeProto]) -> None:
     """List all the operators that nothing can run, so that one attempt shows them all."""
     newest = onnx.defs.onnx_opset_version()
     hint = "upgrade the onnx package, or export with an older opset"
     require(scope.opset <= newest, f"the model has opset {scope.opset}, beyond {newest}: {hint}")
-    graph, uncalled = scope.model.source.model.graph, dict(scope.model.functions)
-    pending = [(schedule(graph.node, (output.name for output in graph.output), given), scope.opset)]
+    uncalled, pending = dict(scope.model.functions), [(needed, scope.opset)]
     unknown: Counter[str] = Counter()
     for nodes, opset in pending:
         for node in all_nodes(nodes):

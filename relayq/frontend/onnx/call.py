@@ -16,6 +16,7 @@ from onnx import NodeProto
 
 from relayq.errors import Error
 from relayq.frontend.builder import Builder
+from relayq.frontend.onnx.precision import computed_dtype
 from relayq.ir import Array, Condition, Dim, Node, Origin, Shape, const, free_vars
 
 if TYPE_CHECKING:
@@ -107,14 +108,16 @@ class Call:
 
     def require(self, size: Dim, relation: str, other: Dim, problem: str) -> None:
         """Refuse the sizes at which the node has no meaning, or another than the one we give it."""
+        self.builder.require(self.condition(size, relation, other, problem))
+
+    def condition(self, size: Dim, relation: str, other: Dim, problem: str) -> Condition:
         layer, kind = self.origin.layer, self.origin.op
-        reason = f"the {kind} at {layer!r} {problem}"
-        self.builder.require(Condition(size, relation, other, reason, layer))
+        return Condition(size, relation, other, f"the {kind} at {layer!r} {problem}", layer)
 
     def computed_as(self, declared: str) -> str:
         """Declare the results' element type, and get the one to compute them in."""
         self.declared = declared
-        return self.scope.model.precision.dtype(declared)
+        return computed_dtype(declared)
 
     def array(self, node: Node) -> Array:
         """The value of an input that must be known at import."""

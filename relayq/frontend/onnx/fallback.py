@@ -13,6 +13,7 @@ from relayq.frontend.builder import symbols_in
 from relayq.frontend.onnx import functions
 from relayq.frontend.onnx.call import Call, Value, supports
 from relayq.frontend.onnx.loading import dtype_name, subgraphs
+from relayq.frontend.onnx.precision import computed_dtype
 from relayq.ir import Array, Dim, Node, TensorType, const, dims, fixed
 from relayq.ops.fallback import reference
 
@@ -61,7 +62,7 @@ def convert(call: Call, inputs: Sequence[Value | None]) -> list[Node | None]:
         types = _result_types(call, proto, operands, known, attrs)
         node = reference(*operands, results=types, **attrs)
         results = [node[index] for index in range(len(types))]
-    inside = (compose.cast(x, call.scope.model.precision.dtype(x.dtype)) for x in results)
+    inside = (compose.cast(x, computed_dtype(x.dtype)) for x in results)
     return [next(inside) if name else None for name in proto.output]
 
 

@@ -134,10 +134,11 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         pending.extend(inner for graph in subgraphs(node) for inner in graph.node)
 
 
-def _reads(node: NodeProto) -> set[str]:
+def reads(node: NodeProto) -> set[str]:
+    """The names that a node takes from its graph, also through the graphs nested in it."""
     names = set(node.input)
     for graph in subgraphs(node):
-        inner = {name for step in graph.node for name in _reads(step)}
+        inner = {name for step in graph.node for name in reads(step)}
         inner.update(output.name for output in graph.output)
         names |= inner.difference(
             (name for step in graph.node for name in step.output),
@@ -167,7 +168,7 @@ def schedule(
     pending = list(makers_of(list(outputs)))
     while pending:
         if (index := pending.pop()) not in waits:
-            waits[index] = makers_of(_reads(nodes[index]))
+            waits[index] = makers_of(reads(nodes[index]))
             pending.extend(waits[index])
             for maker in waits[index]:
                 readers[maker].append(index)

@@ -7,14 +7,13 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from relayq.errors import Error
-from relayq.frontend import compose
 from relayq.frontend.builder import Builder
 from relayq.frontend.onnx import fallback, functions
 from relayq.frontend.onnx.call import (
@@ -27,13 +26,11 @@ from relayq.frontend.onnx.call import (
     Unsupported,
     Value,
 )
-from relayq.frontend.onnx.loading import Source, schedule
-from relayq.frontend.onnx.precision import Precision
+from relayq.frontend.onnx.loading import Source, reads, schedule
+from relayq.frontend.onnx.precision import computed_array
 from relayq.frontend.onnx.state import ExposedState
-from relayq.ir import Array, Node, Origin, const
+from relayq.ir import Array, Condition, Node, Origin, const
 from relayq.ir.types import FLOATS, as_dtype, require
-
-_MAX_NESTING = 40
 
 
 @dataclass
@@ -42,11 +39,13 @@ class Model:
 
     source: Source
     builder: Builder
-    precision: Precision
     functions: Mapping[functions.Key, FunctionProto]
     state: ExposedState | None
     # The inputs whose values the caller can supply, should a converter need them.
     bindable: set[Node] = field(default_factory=set)
+    # For each loop, the (state, axis) pairs whose size its body changes. A loop around it converts
+    # it again, and would take exponential time if it had to find them again.
+    varying: dict[tuple[Origin, int], set[tuple[int, int]]] = field(default_factory=dict)
 
 
 class NodeError(Error):
@@ -75,17 +74,30 @@ class Scope:
     origin: Origin | None = None
     in_body: bool = False
     depth: int = 0
+    # How many times the graph is unrolled.
+    copies: int = 1
+    nodes: Sequence[NodeProto] = field(default=(), init=False)
+    outputs: Sequence[str] = field(default=(), init=False)
+    # What must hold for a tensor to have the rank that we gave it, where only Reshapes read it.
+    rank_conditions: dict[str, list[Condition]] = field(default_factory=dict, init=False)
 
     def source_name(self, name: str) -> str:
         """What users call a tensor; nothing, for one inside a standard operator."""
         return self.renamed.get(name, self.prefix + name if name and not self.origin else "")
+
+    def is_only_reshaped(self, name: str) -> bool:
+        readers = (node for node in self.nodes if name in reads(node))
+        return name not in self.outputs and all(
+            functions.qualified_name(node) == "Reshape" and name not in node.input[1:]
+            for node in readers
+        )
 
     def constant(self, name: str, value: Array, *, weight: bool = False) -> None:
         try:
             self.declared[name] = as_dtype(value.dtype)
         except Error as problem:
             raise Error(f"the tensor {name!r}: {problem}") from None
-        value = self.model.precision.array(value)
+        value = computed_array(value)
         builder = self.model.builder
         if weight and value.dtype.kind == "f" and value.ndim:
             self.values[name] = builder.weight(name, value)
@@ -117,8 +129,8 @@ class Scope:
             return inner.run_graph(graph)
 
     def _run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
-        require(self.depth < _MAX_NESTING, "graphs or functions nest without end")
-        for node in schedule(nodes, outputs, self.values):
+        self.nodes, self.outputs = schedule(nodes, outputs, self.values), outputs
+        for node in self.nodes:
             try:
                 self._convert(node)
             except NodeError:
@@ -149,9 +161,6 @@ class Scope:
         results: Sequence[Value | None]
         if local := self.model.functions.get(functions.key(node)):
             results = self._inline(local, node, f"{self.prefix}{node.name or first}/", self.origin)
-        elif self.model.precision.narrows_operands(node) and _holds(inputs[0], "float64"):
-            narrow = self._standard(call, _recast(inputs, "float64", "float32"))
-            results = _recast(narrow, "float32", "float64")
         else:
             results = self._standard(call, inputs)
         wanted = [(index, name) for index, name in enumerate(node.output) if name]
@@ -242,14 +251,6 @@ class Scope:
         )
         nodes = functions.instantiate(function, node)
         return inner._run(nodes, function.output[: len(node.output)])
-
-
-def _holds(value: Value | None, dtype: str) -> TypeGuard[Node]:
-    return isinstance(value, Node) and value.dtype == dtype
-
-
-def _recast(values: Iterable[Value | None], old: str, new: str) -> list[Value | None]:
-    return [compose.cast(value, new) if _holds(value, old) else value for value in values]
 
 
 _signature = functools.cache(inspect.signature)

@@ -60,6 +60,7 @@ _BINARY = {
 }
 _REVERSED = {"Greater": ops.less, "GreaterOrEqual": ops.less_equal}
 _VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @converts(*UNARY)
@@ -136,6 +137,10 @@ def where(call: Call, condition: Node, a: Node, b: Node) -> Node:
 
 @converts("Clip")
 def clip(call: Call, x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    if 6 <= call.opset < 11 and compose.is_float(
+        x
+    ):  # the bounds were attributes, with these defaults
+        min, max = min or const(-_LARGEST_FLOAT32), max or const(_LARGEST_FLOAT32)
     bounds = {"a_min": min, "a_max": max}
     known = {key: call.builder.number(bound) for key, bound in bounds.items() if bound is not None}
     numbers = {key: value.item() for key, value in known.items() if value is not None}

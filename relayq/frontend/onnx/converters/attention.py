@@ -53,7 +53,7 @@ def attention(
         allowed.append(ops.less_equal(keys, here if is_causal else here + right_window_size))
     if left_window_size >= 0:
         allowed.append(ops.less_equal(here - left_window_size, keys))
-    bias = _bias(mask, allowed, key)
+    bias = _bias(mask, allowed, key, pads=call.opset >= 24)
     may_be_empty = mask is not None or lengths is not None or left_window_size >= 0
     if scale is None and isinstance(depth := query.shape[3], int):
         scale = depth**-0.5
@@ -77,13 +77,13 @@ def _repeat_heads(x: Node, heads: dims.Dim) -> Node:
     return compose.flatten(compose.broadcast_to(compose.unsqueeze(x, 2), groups), 1, 3)
 
 
-def _bias(mask: Node | None, allowed: list[Node], key: Node) -> Node | None:
-    """All the masks, as one that is added to the scores."""
+def _bias(mask: Node | None, allowed: list[Node], key: Node, *, pads: bool) -> Node | None:
+    """All the masks, as one that is added to the scores. Opset 24 `pads` a short one."""
     bias = None
     if mask is not None:
         boolean = mask.dtype == "bool"
         mask = mask if boolean else compose.cast(mask, key.dtype)
-        if missing := dims.maximum(key.shape[2] - mask.shape[-1], 0):
+        if pads and (missing := dims.maximum(key.shape[2] - mask.shape[-1], 0)):
             widths = [(0, 0)] * (mask.rank - 1) + [(0, missing)]
             mask = ops.pad(mask, pad_width=widths, pad_value=0 if boolean else -math.inf)
         allowed, bias = ([*allowed, mask], None) if boolean else (allowed, mask)

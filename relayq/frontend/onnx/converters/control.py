@@ -87,8 +87,9 @@ def loop(
 def _loop(call: Call, limit: Node, go_on: Node, state: list[Value], step: Step) -> list[Value]:
     builder, carried = call.builder, len(state)
     initial = call.accept(*_initial_tensors(call, state, step))
-    # The (state, axis) pairs whose size the body changes. Each round may find more.
-    varying: set[tuple[int, int]] = set()
+    # Each round may find more.
+    key = call.origin, hash(call.proto.SerializeToString())
+    varying = call.scope.model.varying.setdefault(key, set())
     while True:
         start = builder.now
         iteration, flag = _counter_and_flag(call)
@@ -195,6 +196,8 @@ def _scan(
         sources += call.accept(compose.flip(x, 0) if _entry(scan_input_directions, n) else x)
     steps = sources[0].shape[0]
     require(all(dims.may_equal(x.shape[0], steps) for x in sources), "its inputs differ in length")
+    for x in sources[1:]:
+        call.require(x.shape[0], "equal", steps, "scans inputs of one length")
 
     def step(index: Node, flag: Node, state: list[Value]) -> Sequence[Value]:
         items = call.accept(*(ops.take(x, index, axis=0) for x in sources))

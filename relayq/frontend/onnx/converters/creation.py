@@ -8,13 +8,14 @@ from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, converts
 from relayq.frontend.onnx.loading import dtype_name
+from relayq.frontend.onnx.precision import computed_array
 from relayq.ir import Array, Node, const, dims
 from relayq.ir.types import as_dtype, require
 
 
 def _constant(call: Call, value: Array) -> Node:
     call.computed_as(as_dtype(value.dtype))
-    return const(call.scope.model.precision.array(value))
+    return const(computed_array(value))
 
 
 @converts("Constant")
@@ -47,16 +48,28 @@ def range_(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int
     start, limit, delta = (compose.reshape(x, ()) for x in (start, limit, delta))
     step = call.builder.number(delta)
     require(step != 0, "its step is zero")
-    if step is None or compose.is_float(start):
+    if compose.is_float(start):
         span, stride = (compose.cast(x, "float64") for x in (limit - start, delta))
         (count,) = call.sizes(ops.ceil(span / stride), signed=True)
     else:
-        (low,), (high,) = (call.sizes(x, signed=True) for x in (start, limit))
-        count = dims.ceildiv(high - low if step > 0 else low - high, abs(int(step)))
+        (low,), (high,) = map(call.builder.elements, (start, limit))
+        if step is None or low is None or high is None:
+            (count,) = call.sizes(_integer_count(start, limit, delta))
+        else:
+            count = dims.ceildiv(high - low if step > 0 else low - high, abs(int(step)))
     count = call.builder.arithmetic.maximum(count, 0)
     values = compose.cast(ops.iota(size=count), start.dtype)
     values = values if step == 1 else values * delta
     return values if call.builder.number(start) == 0 else values + start
+
+
+def _integer_count(*operands: Node) -> Node:
+    """The distance is unsigned, since it may be twice what the operands' type holds."""
+    start, limit, delta = (compose.cast(x, "int64") for x in operands)
+    rises = ops.less(const(0, "int64"), delta)
+    low, high = ops.where(rises, start, limit), ops.where(rises, limit, start)
+    distance, stride = (compose.cast(x, "uint64") for x in (high - low, ops.absolute(delta)))
+    return ops.where(ops.less(low, high), (distance - 1) / stride + 1, const(0, "uint64"))
 
 
 @converts("EyeLike")

@@ -5,7 +5,9 @@ import math
 from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, converts
+from relayq.frontend.onnx.converters.movement import whole_split
 from relayq.ir import Node, const
+from relayq.ir.types import require
 from relayq.ops import detection
 
 
@@ -21,7 +23,7 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Node:
     if center_point_box:
-        centre, size = compose.split(boxes, 2, (2, 2))
+        centre, size = whole_split(call, boxes, 2, (2, 2))
         boxes = compose.concatenate([centre - size * 0.5, centre + size * 0.5], 2)
     given = (most or const(0, "int64"), overlap or const(0.0), least or const(-math.inf))
     limits = (compose.reshape(limit, ()) for limit in given)
@@ -43,11 +45,14 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Node:
+    require(mode in ("avg", "max"), f"the mode {mode!r} is unknown")
+    known = coordinate_transformation_mode in ("half_pixel", "output_half_pixel")
+    require(known, f"the coordinate mode {coordinate_transformation_mode!r} is unknown")
     boxes = boxes * spatial_scale
     if call.opset >= 16 and coordinate_transformation_mode == "half_pixel":
         boxes = boxes - 0.5
     else:  # the older form makes a box at least one pixel wide
-        start, end = compose.split(boxes, 1, (2, 2))
+        start, end = whole_split(call, boxes, 1, (2, 2))
         boxes = compose.concatenate([start, ops.maximum(end, start + 1)], 1)
     size, samples = (output_height, output_width), max(sampling_ratio, 0)
     return detection.roi_align(x, boxes, images, size=size, samples=samples, largest=mode == "max")

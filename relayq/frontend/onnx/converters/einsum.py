@@ -39,7 +39,7 @@ def einsum(call: Call, *operands: Node, equation: str) -> Node:
     output = _labels(wanted, len(wanted.replace("...", "")) + unnamed)
     require(counts.keys() >= set(output), f"the output of {equation!r} has a label of its own")
 
-    result, *rest = map(_diagonal, terms)
+    result, *rest = (_diagonal(call, term) for term in terms)
     while rest:
         other = rest.pop(0)
         result = _contract(call, result, other, {*output, *(n for t in rest for n in t.labels)})
@@ -56,12 +56,14 @@ def _labels(text: str, rank: int) -> list[str]:
     return labels
 
 
-def _diagonal(term: _Term) -> _Term:
+def _diagonal(call: Call, term: _Term) -> _Term:
     for label, count in Counter(term.labels).items():
         if count > 1:
             same = [axis for axis, name in enumerate(term.labels) if name == label]
             others = [axis for axis in range(term.x.rank) if axis not in same]
             x = compose.transpose(term.x, same + others)
+            for size in x.shape[1:count]:
+                call.require(size, "equal", x.shape[0], f"has two axes labelled {label!r}")
             x = compose.gather(x, [ops.iota(size=x.shape[0])] * count)
             term = _Term(x, [label, *(term.labels[axis] for axis in others)])
     return term

@@ -28,6 +28,8 @@ def gather_elements(call: Call, x: Node, indices: Node, *, axis: int = 0) -> Nod
 @converts("GatherND")
 def gather_nd(call: Call, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
     columns = [compose.pick(indices, -1, index) for index in range(*fixed(indices.shape[-1:]))]
+    for axis in range(batch_dims):
+        call.require(indices.shape[axis], "equal", x.shape[axis], "takes one batch for both inputs")
     batch = [compose.positions(columns[0], axis) for axis in range(batch_dims)]
     return compose.gather(x, batch + columns, range(batch_dims))
 

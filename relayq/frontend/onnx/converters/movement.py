@@ -1,10 +1,8 @@
 """Operators that move values and change none."""
 
-import warnings
 from collections.abc import Sequence
 
 from relayq import ops
-from relayq.errors import AccuracyWarning
 from relayq.frontend import compose
 from relayq.frontend.builder import FAR
 from relayq.frontend.onnx.call import Call, converts, supports
@@ -15,6 +13,9 @@ from relayq.ir.types import require
 @converts("Reshape")
 def reshape(call: Call, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
     wanted = call.builder.elements(shape)
+    if not allowzero and (0 in wanted or None in wanted):  # a 0 copies a size by its position
+        for condition in call.scope.rank_conditions.get(call.proto.input[0], ()):
+            call.builder.require(condition)
     if None in wanted:
         measured = iter(call.sizes(_unknown_sizes(x, shape, wanted, allowzero)))
         wanted = [next(measured) if size is None else size for size in wanted]
@@ -51,19 +52,22 @@ def flatten(call: Call, x: Node, *, axis: int = 1) -> Node:
 @converts("Squeeze")
 def squeeze(call: Call, x: Node, axes: Node | None = None) -> Node:
     if axes is not None and axes.tensor.size != 0:
-        return compose.squeeze(x, *call.ints(axes))
-    # Ranks are fixed at import, so a symbolic size stays even when it turns out to be 1.
-    # An output then has one more axis. Inside the graph, later nodes may take one axis for another.
-    free = [size for size in x.shape if not isinstance(size, int)]
-    outputs = (output.name for output in call.scope.model.source.model.graph.output)
-    is_the_users = call.scope.origin is None  # and not a step of a standard operator's definition
-    if free and is_the_users and call.proto.output[0] not in outputs:
-        warnings.warn(
-            f"the Squeeze at {call.origin.layer!r} names no axes, and keeps the symbolic sizes "
-            f"{free}; to run with one of them at 1, fix it with from_onnx(..., shape=...)",
-            AccuracyWarning,
-            stacklevel=1,
-        )
+        which = call.ints(axes)
+        y = compose.squeeze(x, *which)
+        for axis in which:
+            call.require(x.shape[axis], "equal", 1, f"removes axis {axis}")
+        return y
+    problem = (
+        "names no axes, so it would remove one more than it did at import; give it its axes, or "
+        "import the model with fixed sizes for this call, with `shape=`"
+    )
+    conditions = [call.condition(size, "not_equal", 1, problem) for size in x.shape if size != 1]
+    name = call.proto.output[0]
+    if call.scope.is_only_reshaped(name):
+        call.scope.rank_conditions[name] = conditions
+    else:
+        for condition in conditions:
+            call.builder.require(condition)
     return compose.reshape(x, [size for size in x.shape if size != 1])
 
 
@@ -86,7 +90,13 @@ def concat(call: Call, *parts: Node, axis: int = 1) -> Node:
 
 @converts("Expand")
 def expand(call: Call, x: Node, shape: Node) -> Node:
-    return compose.expand(x, call.sizes(shape))
+    wanted = call.sizes(shape)
+    y = compose.expand(x, wanted)
+    for size, result in zip(reversed(wanted), reversed(y.shape), strict=False):
+        if size != result and result in x.shape:  # then no node mentions `size`
+            problem = f"cannot broadcast {result} elements with {size}"
+            call.require((size - 1) * (size - result), "equal", 0, problem)
+    return y
 
 
 @converts("Tile")
@@ -149,11 +159,23 @@ def split(
     call: Call, x: Node, split: Node | None = None, *, axis: int = 0, num_outputs: int = 0
 ) -> list[Node]:
     if split is not None and split.tensor.size != 0:
-        return compose.split(x, axis, call.sizes(split))
+        return whole_split(call, x, axis, call.sizes(split))
     size, count = x.shape[compose.from_front(axis, x.rank)], len(call.proto.output)
     each = dims.ceildiv(size, count)
-    last = size - each * (count - 1) if num_outputs else each
+    if num_outputs:
+        last = size - each * (count - 1)
+        call.require(last, "at_least", 0, f"has too few elements for {count} parts")
+    else:
+        last = each
+        call.require(size, "multiple_of", count, f"makes {count} equal parts")
     return compose.split(x, axis, [each] * (count - 1) + [last])
+
+
+def whole_split(call: Call, x: Node, axis: int, sizes: Sequence[Dim]) -> list[Node]:
+    """Parts that leave nothing of the axis over."""
+    parts, total = compose.split(x, axis, sizes), sum(sizes)
+    call.require(x.shape[axis], "equal", total, f"cuts axis {axis} into parts of {list(sizes)}")
+    return parts
 
 
 @converts("Pad")
@@ -219,6 +241,7 @@ def crop(call: Call, x: Node, *, border: Sequence[int], scale: Sequence[int] = (
 @converts("DepthToSpace")
 def depth_to_space(call: Call, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     batch, channels, height, width = x.shape
+    require(mode in ("DCR", "CRD"), f"the mode {mode!r} is unknown")
     b, depth = blocksize, channels // blocksize**2
     if mode == "DCR":
         y = compose.transpose(compose.reshape(x, (batch, b, b, depth, height, width)), _DCR)
@@ -230,6 +253,7 @@ def depth_to_space(call: Call, x: Node, *, blocksize: int, mode: str = "DCR") ->
 @converts("SpaceToDepth")
 def space_to_depth(call: Call, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     batch, channels, height, width = x.shape
+    require(mode in ("DCR", "CRD"), f"the mode {mode!r} is unknown")
     b, order = blocksize, _DCR if mode == "DCR" else _CRD
     blocks = compose.reshape(x, (batch, channels, height // b, b, width // b, b))
     y = compose.transpose(blocks, map(order.index, range(6)))

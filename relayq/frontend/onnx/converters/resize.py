@@ -81,7 +81,9 @@ def _resize(
     old = [x.shape[axis] for axis in which]
     new, factors = _targets(call, old, scales, sizes, keep_aspect_ratio_policy)
     crop = roi is not None and coordinate_transformation_mode == "tf_crop_and_resize"
-    y = x if mode == "nearest" or compose.is_float(x) else compose.cast(x, "float32")
+    real = "float32" if np.dtype(x.dtype).itemsize <= 2 else "float64"  # holds the integers
+    y = x if mode == "nearest" or compose.is_float(x) else compose.cast(x, real)
+    stretches = sizes is not None and keep_aspect_ratio_policy == "stretch"
     outside = []
     # The last axis goes first, while there is least to move one element at a time.
     for n in reversed(range(len(which))):
@@ -89,7 +91,7 @@ def _resize(
         if crop and roi is not None:
             ends = compose.cast(call.frozen(roi), "float32")
             region = compose.pick(ends, 0, n), compose.pick(ends, 0, n + len(which))
-        elif new[n] == old[n] and (sizes is not None or call.builder.number(factors[n]) == 1):
+        elif new[n] == old[n] and (stretches or call.builder.number(factors[n]) == 1):
             continue
         axis = _Axis(which[n], old[n], new[n], factors[n], region)
         at = _source_positions(axis, coordinate_transformation_mode)

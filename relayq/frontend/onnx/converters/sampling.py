@@ -10,11 +10,15 @@ from relayq.frontend.compose import scalar
 from relayq.frontend.onnx.call import Call, converts, supports
 from relayq.frontend.onnx.converters.resize import RADIUS, kernel_weight
 from relayq.ir import Node
+from relayq.ir.types import require
+
+_PADDINGS = ("zeros", "border", "reflection")
 
 
 class _Tap(NamedTuple):
     pixel: Node
     weight: Node
+    inside: Node
 
 
 @converts("GridSample")
@@ -30,6 +34,7 @@ def grid_sample(
     mode = mode.removeprefix("bi")
     supports(compose.is_float(x), "sampling of integers")
     supports(mode == "nearest" or mode in RADIUS, f"the mode {mode!r}")
+    require(padding_mode in _PADDINGS, f"the padding_mode {padding_mode!r} is unknown")
     grid = compose.cast(grid, x.dtype)
     axes = []
     for coordinate, length in enumerate(reversed(x.shape[2:])):  # the grid lists x first
@@ -42,6 +47,9 @@ def grid_sample(
     for taps in itertools.product(*reversed(axes)):
         rows = compose.gather(pixels, [images, *(tap.pixel for tap in taps)], range(x.rank))
         weight = functools.reduce(ops.multiply, (tap.weight for tap in taps))
+        if padding_mode == "zeros":  # a weight of 0 would let a NaN in the stand-in pixel through
+            inside = functools.reduce(ops.bitwise_and, (tap.inside for tap in taps))
+            rows = ops.where(compose.unsqueeze(inside, -1), rows, scalar(0, rows))
         terms.append(rows * compose.unsqueeze(weight, -1))
     return compose.move_axis(functools.reduce(ops.add, terms), -1, 1)
 
@@ -64,7 +72,7 @@ def _taps(at: Node, size: Node, mode: str, padding: str, aligned: bool) -> list[
     for pixel, weight in pairs:
         inside = ops.bitwise_and(ops.less_equal(zero, pixel), ops.less(pixel, size))
         index = compose.cast(ops.where(inside, pixel, zero), "int64")
-        taps.append(_Tap(index, ops.where(inside, weight, zero)))
+        taps.append(_Tap(index, ops.where(inside, weight, zero), inside))
     return taps
 
 

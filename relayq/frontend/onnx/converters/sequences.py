@@ -1,11 +1,16 @@
 """Sequences and optional values, which exist only during import: the IR has tensors alone."""
 
+import dataclasses
+
 from onnx import GraphProto
 
 from relayq import ops
 from relayq.errors import Error
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, Chunks, Stacked, Tensors, Value, converts
+from relayq.frontend.onnx.converters.movement import whole_split
+from relayq.frontend.onnx.limits import MAX_MADE_NODES, require_few
+from relayq.frontend.onnx.loading import all_nodes
 from relayq.ir import Node, const, dims, fixed
 from relayq.ir.types import require
 
@@ -25,7 +30,9 @@ def _items(sequence: Listed) -> list[Node]:
     if isinstance(sequence, Tensors):
         return list(sequence.items)
     stack = rows(sequence)
-    return [compose.pick(stack, 0, n) for n in range(*fixed(stack.shape[:1]))]
+    (count,) = fixed(stack.shape[:1])
+    require_few(count, "taking its sequence apart")
+    return [compose.pick(stack, 0, n) for n in range(count)]
 
 
 @converts("SequenceEmpty", "SequenceConstruct")
@@ -49,6 +56,7 @@ def at(call: Call, sequence: Listed, position: Node) -> Node:
     if isinstance(sequence, Chunks):
         size, each = sequence.whole.shape[sequence.axis], sequence.each
         (index,) = call.sizes(compose.from_start(position, dims.ceildiv(size, each)))
+        call.require(size, "at_least", index * each + 1, "reads beyond the end of its sequence")
         count = call.builder.arithmetic.minimum(each, size - index * each)
         return compose.narrow(sequence.whole, sequence.axis, index * each, count)
     return ops.take(rows(sequence), compose.reshape(position, ()), axis=0)
@@ -59,7 +67,9 @@ def insert(call: Call, sequence: Listed, x: Node, position: Node | None = None) 
     if position is None and isinstance(sequence, Stacked):
         return Stacked(ops.concatenate(sequence.rows, compose.unsqueeze(x, 0), axis=0))
     items = _items(sequence)
-    items.insert(len(items) if position is None else call.number(position), x)
+    index = len(items) if position is None else call.number(position)
+    require(abs(index) <= len(items), f"a sequence of {len(items)} has no position {index}")
+    items.insert(index, x)
     return Tensors(tuple(items))
 
 
@@ -73,11 +83,14 @@ def erase(call: Call, sequence: Listed, position: Node | None = None) -> Tensors
 @converts("SequenceMap")
 def map_(call: Call, *operands: Value, body: GraphProto) -> list[Tensors]:
     columns = [None if isinstance(x, Node) else _items(x) for x in operands]
-    results = []
-    for n in range(len(columns[0] or ())):
+    count, results = len(columns[0] or ()), []
+    require(all(c is None or len(c) == count for c in columns), "its sequences differ in length")
+    scope = dataclasses.replace(call.scope, copies=call.scope.copies * count)
+    require_few(scope.copies * len(list(all_nodes(body.node))), "unrolling it")
+    for n in range(count):
         pairs = zip(operands, columns, strict=True)
         arguments = [x if items is None else call.accept(items[n])[0] for x, items in pairs]
-        results.append(call.scope.subgraph(body, arguments, body=False))
+        results.append(scope.subgraph(body, arguments, body=False))
     return [Tensors(items) for items in zip(*results, strict=True)]
 
 
@@ -87,10 +100,11 @@ def split_to_sequence(
 ) -> Listed:
     axis = compose.from_front(axis, x.rank)
     if split is not None and split.rank:
-        return Tensors(tuple(compose.split(x, axis, call.sizes(split))))
+        return Tensors(tuple(whole_split(call, x, axis, call.sizes(split))))
     size, each = x.shape[axis], 1 if split is None else call.sizes(split)[0]
+    call.require(each, "at_least", 1, "needs a length for its parts")
     squeezed = split is None and not keepdims
-    if isinstance(size, int) and isinstance(each, int):
+    if isinstance(size, int) and isinstance(each, int) and size <= each * MAX_MADE_NODES:
         parts = compose.split(x, axis, (min(each, size - n) for n in range(0, size, each)))
         return Tensors(tuple(compose.squeeze(part, axis) if squeezed else part for part in parts))
     if size % each != 0:
