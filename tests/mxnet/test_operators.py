@@ -66,6 +66,18 @@ WINDOWS = [
     *(case("Pooling", pool_type="lp", p_value=p, kernel=(2, 2)) for p in (1, 2, 3)),
     *(case("Pooling", pool_type=kind, global_pool=True) for kind in ("max", "avg", "sum")),
     case("Pooling", kernel=(2, 2), layout="NHWC"),
+    *(
+        case(
+            "Pooling_v1",
+            pool_type=kind,
+            pooling_convention=rule,
+            kernel=(3, 2),
+            stride=(2, 2),
+            pad=p,
+        )
+        for kind in ("max", "avg", "sum")
+        for rule, p in [("valid", (1, 1)), ("full", (0, 0)), ("full", (1, 0))]
+    ),
     *(case("_contrib_AdaptiveAvgPooling2D", output_size=size) for size in (1, (3, 4))),
     case("UpSampling", scale=3, sample_type="nearest"),
     *(
@@ -78,6 +90,8 @@ WINDOWS = [
     ),
     case("_contrib_BilinearResize2D", height=10, width=4),
     case("_contrib_BilinearResize2D", height=10, width=4, align_corners=False),
+    case("_contrib_BilinearResize2D", height=1, width=4, align_corners=False),
+    case("_contrib_BilinearResize2D", height=3, width=3, scale_width=2.0),
     case("_contrib_BilinearResize2D", scale_height=1.5, scale_width=2.0),
     case("_contrib_BilinearResize2D", IMAGE, (2, 1, 9, 9), mode="like"),
 ]

@@ -13,6 +13,7 @@ from relayq.frontend.mxnet.graph import Graph, Operation, Result
 from relayq.frontend.mxnet.inputs import checked_shapes, input_types
 from relayq.frontend.mxnet.registry import CONVERTERS, computed_as, convert
 from relayq.frontend.mxnet.sources import load
+from relayq.frontend.narrowing import with_float32_layers
 from relayq.ir import Array, IRModule, Node, Origin, verify
 from relayq.ir.names import Names
 from relayq.ir.types import require
@@ -26,6 +27,8 @@ def import_model(
     _require_known_operators(source.graph)
     types = input_types(source, shapes, dtype, builder)
     inputs = [builder.variable(*entry) for entry in types.items()]
+    made = (operation.attrs.get("dtype") for operation in source.graph.operations)
+    has_float64 = "float64" in (*(node.dtype for node in inputs), *made)
     tensors = _Tensors(builder)
     for node in inputs:
         tensors.add_input(node)
@@ -33,9 +36,10 @@ def import_model(
         if not operation.is_variable:
             tensors.add_operation(operation)
         elif operation.name not in tensors.variables:
-            tensors.add_weight(operation.name, source.weights[operation.name])
+            tensors.add_weight(operation.name, source.weights[operation.name], has_float64)
     names, outputs = zip(*map(tensors.find, source.graph.outputs), strict=True)
     function, params = builder.finish(inputs, outputs, map(Names().fresh, names))
+    function = with_float32_layers(function, params) if has_float64 else function
     return verify(IRModule.from_expr(function)), params
 
 
@@ -68,16 +72,19 @@ class _Tensors:
         inside, origin = compose.cast(node, computed_as(node.dtype)), Origin(node.label, "Cast")
         (self.variables[node.label],) = self._builder.accept([inside], (), origin)
 
-    def add_weight(self, name: str, value: Array) -> None:
+    def add_weight(self, name: str, value: Array, has_float64: bool) -> None:
+        """Weights alone do not make a model float64."""
         try:
-            self.variables[name] = self._builder.weight(
-                name, np.asarray(value, computed_as(value.dtype))
-            )
+            narrows = value.dtype == np.float64 and not has_float64
+            value = np.asarray(value, "float32" if narrows else computed_as(value.dtype))
+            self.variables[name] = self._builder.weight(name, value)
         except Error as problem:
             raise Error(f"the parameter {name!r}: {problem}") from None
 
     def add_operation(self, operation: Operation) -> None:
         inputs = [self.find(value)[1] for value in operation.inputs]
+        if any(x.dtype == "float64" for x in inputs):  # the weights may be float32
+            inputs = [compose.cast(x, "float64") if compose.is_float(x) else x for x in inputs]
         try:
             results = convert(operation, inputs, self._builder)
         # A damaged file can hold anything where a converter expects a number or a tensor.

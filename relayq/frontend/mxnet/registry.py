@@ -52,9 +52,8 @@ def supports(condition: object, what: str) -> None:
 
 
 def computed_as(dtype: Any) -> str:
-    """Floats of every width are computed in float32."""
     name = as_dtype(dtype)
-    return "float32" if name.startswith("float") else name
+    return "float32" if name == "float16" else name
 
 
 def learned_inputs(operation: Operation) -> list[Operation]:

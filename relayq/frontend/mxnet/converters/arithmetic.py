@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from relayq import construct, ops
 from relayq.frontend import compose
-from relayq.frontend.mxnet.registry import CONVERTERS, Converter, computed_as, converts
+from relayq.frontend.mxnet.registry import CONVERTERS, Converter, computed_as, converts, supports
 from relayq.ir import Node
 from relayq.ops import special
 
@@ -29,7 +29,13 @@ def _truncate(x: Node) -> Node:
 def _round(x: Node) -> Node:
     """Halves go away from zero."""
     whole = _truncate(x)
-    return whole + _truncate((x - whole) * 2)
+    return construct.where(ops.equal(x, whole), x, whole + _truncate((x - whole) * 2))
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    """The squares may be beyond float32 where the root is not."""
+    a, b = (compose.cast(x, "float64") for x in (a, b))
+    return ops.sqrt(a * a + b * b)
 
 
 def _modulo(a: Node, b: Node) -> Node:
@@ -85,7 +91,7 @@ _BINARY: dict[str, tuple[Binary, str]] = {
     "power": (ops.power, "broadcast_power"),
     "maximum": (ops.maximum, "broadcast_maximum"),
     "minimum": (ops.minimum, "broadcast_minimum"),
-    "hypot": (lambda a, b: ops.sqrt(a * a + b * b), "broadcast_hypot"),
+    "hypot": (_hypot, "broadcast_hypot"),
     "equal": (construct.equal, "broadcast_equal"),
     "not_equal": (construct.not_equal, "broadcast_not_equal"),
     "greater": (construct.greater, "broadcast_greater"),
@@ -130,6 +136,7 @@ def add_n(first: Node, *others: Node) -> Node:
 
 @converts("clip")
 def clip(x: Node, *, a_min: float, a_max: float) -> Node:
+    supports(a_min <= a_max, "an a_min above a_max")
     return construct.clip(x, a_min, a_max)
 
 

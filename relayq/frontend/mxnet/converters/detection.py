@@ -15,7 +15,8 @@ from relayq.ops import detection, indexing
 
 
 def _halves(boxes: Node) -> list[Node]:
-    return compose.split(boxes, -1, (2, 2))
+    """The reshape refuses a symbolic size that turns out not to be 4."""
+    return compose.split(compose.reshape(boxes, (*boxes.shape[:-1], 4)), -1, (2, 2))
 
 
 def _as_corners(boxes: Node, layout: str = "center") -> Node:
@@ -76,7 +77,7 @@ def box_decode(
     format: str = "center",
 ) -> Node:
     centre, size = _halves(_as_centres(anchors, format))
-    shift, growth = _halves(x * const([std0, std1, std2, std3]))
+    shift, growth = _halves(x * const([std0, std1, std2, std3], x.dtype))
     growth = construct.minimum(growth, clip) if clip > 0 else growth
     return _as_corners(compose.concatenate([shift * size + centre, ops.exp(growth) * size], -1))
 
@@ -181,8 +182,8 @@ def multibox_detection(
     batch, kinds, count = probabilities.shape
     objects = compose.move_axis(compose.narrow(probabilities, 1, 1, kinds - 1), 1, 2)
     scores = ops.reduce_max(objects, axes=[2])
-    classes = compose.cast(indexing.argmax(objects, axis=2), "float32")
-    offsets = compose.reshape(offsets, (batch, count, 4)) * const(variances)
+    classes = compose.cast(indexing.argmax(objects, axis=2), scores.dtype)
+    offsets = compose.reshape(offsets, (batch, count, 4)) * const(variances, offsets.dtype)
     boxes = box_decode(offsets, anchors, format="corner")
     boxes = construct.clip(boxes, 0, 1) if clip else boxes
     rows = compose.concatenate([classes, scores, boxes], 2)

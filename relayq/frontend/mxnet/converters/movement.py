@@ -3,8 +3,9 @@
 from relayq import construct, nn
 from relayq.constructors.shapes import reshape_target
 from relayq.frontend import compose
+from relayq.frontend.builder import Builder
 from relayq.frontend.mxnet.registry import Ints, converts, supports
-from relayq.ir import Dim, Node, dims, fixed
+from relayq.ir import Condition, Dim, Node, dims, fixed
 from relayq.ir.types import require
 
 Bounds = tuple[int | None, ...]
@@ -215,7 +216,13 @@ def take(x: Node, indices: Node, *, axis: int = 0, mode: str = "clip") -> Node:
 
 @converts("pick")
 def pick(
-    x: Node, index: Node, *, axis: int = -1, keepdims: bool = False, mode: str = "clip"
+    x: Node,
+    index: Node,
+    *,
+    builder: Builder,
+    axis: int = -1,
+    keepdims: bool = False,
+    mode: str = "clip",
 ) -> Node:
     supports(mode in ("clip", "wrap"), f"the mode {mode!r}")
     index, size = compose.cast(index, "int64"), compose.size_scalar(x.shape[axis])
@@ -224,7 +231,11 @@ def pick(
     else:
         index = compose.modulo(index, size)
     index = index if index.rank == x.rank else compose.unsqueeze(index, axis)
-    require(dims.may_equal(index.shape[axis], 1), "it takes one index for each row")
+    rows, problem = list(x.shape), f"pick takes one index for each row of {x.label!r}"
+    rows[axis] = 1
+    for given, wanted in zip(index.shape, rows, strict=True):
+        require(dims.may_equal(given, wanted), problem)
+        builder.require(Condition(given, "equal", wanted, problem))
     picked = compose.gather_along(x, index, axis)
     return picked if keepdims else at_least_vector(compose.squeeze(picked, axis))
 

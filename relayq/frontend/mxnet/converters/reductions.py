@@ -42,8 +42,11 @@ converts("argmin")(_search(indexing.argmin))
 @converts("norm")
 def norm(x: Node, *, ord: int = 2, axis: Ints = (), keepdims: bool = False) -> Node:
     supports(ord in (1, 2), f"the order {ord}")
-    total = construct.sum(ops.absolute(x) if ord == 1 else x * x, axis or None, keepdims)
-    return at_least_vector(total if ord == 1 else ops.sqrt(total))
+    if ord == 1:
+        return at_least_vector(construct.sum(ops.absolute(x), axis or None, keepdims))
+    wide = compose.cast(x, "float64")  # the squares may be beyond float32 where the root is not
+    root = ops.sqrt(construct.sum(wide * wide, axis or None, keepdims))
+    return at_least_vector(compose.cast(root, x.dtype if compose.is_float(x) else "float32"))
 
 
 def _ranked(x: Node, axis: int | None, k: int, ascending: bool) -> tuple[Node, Node]:

@@ -58,9 +58,11 @@ def bilinear_resize(
 ) -> Node:
     require(x.rank == 4, "it takes images")
     supports(mode == "size" or (mode == "like" and like is not None), f"the mode {mode!r}")
+    scaled = like is None and scale_height is not None  # MXNet ignores a `scale_width` on its own
+    require(not scaled or scale_width is not None, "it has a scale_height but no scale_width")
     wanted = (height, width) if like is None else like.shape[2:]
     for axis, size, scale in ((3, wanted[1], scale_width), (2, wanted[0], scale_height)):
-        if like is None and scale is not None:
+        if scaled and scale is not None:
             (size,) = builder.measure(compose.size_scalar(x.shape[axis], "float32") * scale)
         x = x if size == x.shape[axis] else _linear(x, axis, size, align_corners)
     return x
@@ -72,11 +74,12 @@ def _linear(x: Node, axis: int, size: Dim, align_corners: bool) -> Node:
     if align_corners:
         at = index * ((old - 1) / ops.maximum(new - 1, const(1.0)))
     else:
-        at = ops.relu((index + 0.5) * (old / new) - 0.5)
+        step = ops.where(ops.less(const(1.0), new), old / new, const(0.0))  # one pixel is the first
+        at = ops.relu((index + 0.5) * step - 0.5)
     before = ops.floor(at)
     first, second = (
         ops.take(x, compose.cast(ops.minimum(pixel, old - 1), "int64"), axis=axis)
         for pixel in (before, before + 1)
     )
-    share = compose.along(at - before, axis, x.rank)
+    share = compose.along(compose.cast(at - before, x.dtype), axis, x.rank)
     return first * (1 - share) + second * share

@@ -1,5 +1,6 @@
 """Convolution and pooling."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,28 @@ def deconvolution(
     return _with_bias(y, None if no_bias else bias, "NC")
 
 
-@converts("Pooling", "Pooling_v1")
+@converts("Pooling_v1")
+def old_pooling(
+    x: Node,
+    *,
+    kernel: Ints = (),
+    pool_type: str = "max",
+    global_pool: bool = False,
+    pooling_convention: str = "valid",
+    stride: Ints = (),
+    pad: Ints = (),
+) -> Node:
+    """Its padding is zeros that count as data, and it divides every sum by the kernel's size."""
+    supports(pool_type in ("max", "avg", "sum"), f"the pool_type {pool_type!r}")
+    if global_pool:
+        return pooling(x, pool_type=pool_type, global_pool=True)
+    padded = ops.pad(x, pad_width=[(n, n) for n in (0, 0, *pad)]) if any(pad) else x
+    kind, geometry = "max" if pool_type == "max" else "sum", {"window": kernel, "strides": stride}
+    y = _slide(padded, kind, pooling_convention, True, geometry, lowest=-math.inf)
+    return y / dims.product(kernel) if pool_type == "avg" else y
+
+
+@converts("Pooling")
 def pooling(
     x: Node,
     *,
@@ -119,14 +141,19 @@ def pooling(
         y = reduction(y, axes=range(2, x.rank))
     else:
         geometry = {"window": kernel, "strides": stride, "padding": [(n, n) for n in pad]}
-        y = _slide(y, pool_type, pooling_convention, count_include_pad is not False, geometry)
+        lowest = float(np.finfo(x.dtype if compose.is_float(x) else np.float32).min)
+        count_pad = count_include_pad is not False
+        y = _slide(y, pool_type, pooling_convention, count_pad, geometry, lowest)
     if pool_type == "lp" and p_value and p_value > 1:
         root = ops.power(ops.absolute(y), compose.scalar(1 / p_value, y))
         y = ops.where(ops.less(y, compose.scalar(0, y)), -root, root)
     return in_order(y, order, layout or order)
 
 
-def _slide(x: Node, kind: str, convention: str, count_pad: bool, geometry: dict[str, Any]) -> Node:
+def _slide(
+    x: Node, kind: str, convention: str, count_pad: bool, geometry: dict[str, Any], lowest: float
+) -> Node:
+    """`lowest` is the maximum of a window that holds nothing."""
     axes, full = window_axes(**geometry), convention == "full"
     if convention == "same":
         supports(kind == "max" and x.rank == 3, "the convention 'same', beyond 1-D max pooling,")
@@ -137,7 +164,7 @@ def _slide(x: Node, kind: str, convention: str, count_pad: bool, geometry: dict[
         average = ops.avg_pool(x, count_include_pad=True, **geometry | {"padding": whole})
         return average * dims.product(geometry["window"])
     if kind == "max":
-        y, empty = ops.max_pool(x, ceil_mode=full, **geometry), float(np.finfo(np.float32).min)
+        y, empty = ops.max_pool(x, ceil_mode=full, **geometry), lowest
     else:
         y, empty = ops.avg_pool(x, ceil_mode=full, count_include_pad=count_pad, **geometry), 0.0
     # Unlike `ceil_mode`, "full" keeps a last window that starts beyond the data.
