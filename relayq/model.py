@@ -12,11 +12,12 @@ import numpy as np
 from relayq.backend import CUDA, REFERENCE, compile_function
 from relayq.errors import Error, PerformanceWarning
 from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module, verify
+from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BindParams
 from relayq.passes.quantization.meanings import Meaning, border_meanings
+from relayq.report.text import printable
 from relayq.report.timing import StepRow, Timing
 from relayq.runtime.executor import INTERPRETER, StepTime
-from relayq.runtime.feeds import Signature
 
 # The interpreter is worth a warning when it takes this share of a call, and this many seconds.
 _SLOW_SHARE, _SLOW_SECONDS = 0.25, 0.005
@@ -40,7 +41,7 @@ class Model:
     def __init__(self, mod: IRModule, target: str, threads: int | None) -> None:
         main = mod.main
         self._recipe = (mod, target, threads)
-        self._signature = Signature(main, takes_device_arrays=target == CUDA)
+        self._signature = BatchSignature(main, takes_device_arrays=target == CUDA)
         self._run = compile_function(main, target, threads)
         self._output_names = main.output_names
         self._may_be_slow = target != REFERENCE and not getattr(self._run, "is_native", True)
@@ -88,8 +89,19 @@ class Model:
         return outputs
 
     def _compute(self, arrays: list[Array], times: list[StepTime] | None) -> list[Array]:
-        parts = [self._run(sample, times=times) for sample in self._signature.samples(arrays)]
-        return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
+        if not self._signature.is_too_large(arrays):
+            return self._run(arrays, times=times)
+        parts = []
+        for sample in self._signature.samples(arrays):
+            parts.append(self._run(sample, times=times))
+            for name, first, last in zip(self._output_names, parts[0], parts[-1], strict=True):
+                if last.shape != (1, *first.shape[1:]):
+                    raise Error(
+                        f"the model takes one sample at a time, and its output {name!r} has no "
+                        f"row of one size for each of {len(arrays[0])} (sample {len(parts) - 1} "
+                        f"gives the shape {last.shape}); call it for each sample"
+                    )
+        return list(map(np.concatenate, zip(*parts, strict=True)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process builds it again, for its own processor."""
@@ -100,7 +112,7 @@ class Model:
             ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(str, t.shape))}]" for t in side)
             for side in (self.inputs, self.outputs)
         )
-        return f"<relayq.Model ({inputs}) -> {outputs}>"
+        return printable(f"<relayq.Model ({inputs}) -> {outputs}>")
 
 
 def build(

@@ -11,8 +11,8 @@ import numpy as np
 from relayq.backend.compiled import Compiled
 from relayq.ir import Array, Dim, Node, TensorType, dims, fixed
 from relayq.ops.interpreter import KnownSizes, bind_sizes
+from relayq.passes.batching import batch_symbol
 from relayq.passes.lowering.fuse import varying_nodes
-from relayq.passes.lowering.samples import batch_symbol
 from relayq.runtime.executor import StepTime
 
 # What one step of a part may read and write, for each thread.

@@ -10,6 +10,7 @@ from relayq import data
 from relayq.cli import values
 from relayq.cli.output import tell
 from relayq.data.preprocessing import CHANNEL_ORDERS, IMAGE_LAYOUTS, IMAGE_MODES, ImageOptions
+from relayq.data.processor_config import config_beside
 from relayq.errors import Error, suggest
 from relayq.ir import IRModule
 
@@ -35,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, required: bool = False) ->
         "--image-mode",
         type=str.lower,
         choices=IMAGE_MODES,
-        help="the range that pixels are mapped to (default: 0to255)",
+        help="the range that pixels are mapped to (default: as a preprocessor_config.json beside "
+        "the model says; a float input needs one or the other)",
     )
     add("--image-layout", type=str.upper, choices=IMAGE_LAYOUTS, help="the order of the axes")
     add("--image-channel-order", type=str.upper, choices=CHANNEL_ORDERS, help="default: RGB")
@@ -68,8 +70,14 @@ def load(args: argparse.Namespace, mod: IRModule, *, minibatch: int | None) -> d
             raise Error(f"--{name.replace('_', '-')} says how to read pictures, so it needs --data")
         return None
     sources = _sources(args.data, [param.label for param in mod.main.params])
-    dataset = data.load(sources, mod, minibatch=args.minibatch or minibatch, **options)
-    if args.image_mode is None and args.mean is None:
+    dataset = data.load(
+        sources,
+        mod,
+        minibatch=args.minibatch or minibatch,
+        preprocessor_config=config_beside(args.model),
+        **options,
+    )
+    if not ImageOptions(**options).says_values:
         for name, how in dataset.pictures.items():
             tell(f"note: {name!r} gets pictures as {how}; --image-mode changes the range")
     return dataset

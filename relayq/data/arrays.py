@@ -87,7 +87,9 @@ def as_samples(array: Array, shape: Shape, batched: bool) -> Array | None:
     it may also be a stack of batches.
     """
     sample = shape[batched:]
-    for wanted, most in (sample, 1 + batched), (tuple(size for size in sample if size != 1), 1):
+    # Else the first axis of a stack that lacks axes might as well be the input's own.
+    stacks = batched or not shape or (isinstance(shape[0], int) and shape[0] > 1)
+    for wanted, most in (sample, 1 + batched), (tuple(n for n in sample if n != 1), int(stacks)):
         extra = array.ndim - len(wanted)
         if 0 <= extra <= most and all(map(dims.may_equal, array.shape[extra:], wanted)):
             sizes = iter(array.shape[extra:])

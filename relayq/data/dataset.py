@@ -12,11 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relayq.data.preprocessing import ImageOptions
+from relayq.data.processor_config import read_config
 from relayq.data.samples import File, Sample, SampleFinder
 from relayq.data.sources import find_files, is_array_file
 from relayq.errors import Error, listed, suggest
-from relayq.ir import Array, Function, IRModule, Symbolic, require_module
-from relayq.runtime.feeds import Signature
+from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module
+from relayq.passes import batching
+from relayq.passes.batching import BatchSignature
+from relayq.passes.bind import BorrowParams
 from relayq.runtime.files import PathLike, as_path
 from relayq.runtime.limits import require_memory
 
@@ -40,28 +43,35 @@ class Dataset:
         files: Mapping[str, Sequence[File]],
         minibatch: int | None,
         options: ImageOptions,
+        config: PathLike | None,
     ) -> None:
-        self._signature = Signature(function)
+        self._signature = BatchSignature(function)
         names = self._signature.names
-        pictured = [name for name in names if not is_array_file(files[name][0].path)]
+        self.files = tuple(dict.fromkeys(file.path for name in names for file in files[name]))
+        pictured = [p for p in function.params if not is_array_file(files[p.label][0].path)]
         # Beside real pictures, an array of bytes is something else, such as a mask.
-        own = dict.fromkeys(pictured or names, options)
-        finders = {
-            p.label: SampleFinder(p, names, own.get(p.label, ImageOptions()))
-            for p in function.params
-        }
+        own = dict.fromkeys(function.params, ImageOptions())
+        own |= dict.fromkeys(pictured or function.params, options)
+        floats = [param for param in pictured if "float" in param.dtype]
+        if config is not None and floats and not options.says_values:
+            own |= dict.fromkeys(floats, read_config(config, options))
 
-        def find(batched: bool) -> dict[str, list[Sample]]:
-            return {
-                name: [sample for file in files[name] for sample in finder.find(file, batched)]
-                for name, finder in finders.items()
+        def find(batch: batching.Batch) -> tuple[dict[str, SampleFinder], dict[str, list[Sample]]]:
+            finders = {
+                p.label: SampleFinder(p, names, own[p], _own_batch(function, p, batch))
+                for p in function.params
             }
+            found = {n: [s for file in files[n] for s in f.find(file)] for n, f in finders.items()}
+            return finders, found
 
-        # Whether the first axis of every input runs over samples. It may be a picture's height.
-        self.batched = _has_batch_axis(function)
-        found = find(self.batched)
+        self._first_axis = _common_batch(function, self._signature.batch)
+        finders, found = find(self._first_axis)
         if any(f.preprocessing and not f.preprocessing.has_batch_axis for f in finders.values()):
-            self.batched, found = False, find(False)
+            self._first_axis = batching.Batch(None, doubt="it is an axis of a picture")
+            finders, found = find(self._first_axis)
+        # Whether the first axis of every input runs over samples, and that of every output.
+        self.batched = self._first_axis.size is not None
+        self.outputs_batched = self._first_axis.leads_outputs
         # How each input that takes pictures gets them, in words.
         self.pictures = {n: str(f.preprocessing) for n, f in finders.items() if f.preprocessing}
         if options.given and not self.pictures:
@@ -72,9 +82,15 @@ class Dataset:
         self._columns = _aligned(found, self.batched)
         leading = max(found.values(), key=len)
         self.samples = tuple(sample.name for sample in leading)
-        fixed = function.params[0].shape[0] if self.batched else 1
-        self._least_rows = fixed if isinstance(fixed, int) else 1
-        takes_any = isinstance(fixed, Symbolic) or (self.batched and self._signature.fixed_at_one)
+        size = self._first_axis.size
+        is_free = all(isinstance(dim, Symbolic) for p in function.params for dim in p.shape[:1])
+        if size is None and is_free and minibatch not in (None, 1):
+            raise Error(
+                f"a minibatch of {minibatch} would join samples along the first axis, which is not "
+                f"proved to be a batch ({self._first_axis.doubt}); leave the option out"
+            )
+        self._least_rows = size if isinstance(size, int) else 1
+        takes_any = isinstance(size, Symbolic) or (size == 1 and self.outputs_batched)
         self._batches = _ranges(leading, minibatch if takes_any else self._least_rows)
 
     def __len__(self) -> int:
@@ -91,6 +107,8 @@ class Dataset:
             arrays = self._signature.ordered(values)
         except Error as problem:
             hint = "; for pixels, give the image mode" * any(v.dtype == np.uint8 for v in values)
+            if self.pictures and not self.batched:
+                hint = f"; pictures are not joined along its first axis: {self._first_axis.doubt}"
             raise Error(f"{samples[0]!r}: {problem}{hint}") from None
         return Batch(dict(zip(self._signature.names, arrays, strict=True)), samples)
 
@@ -101,6 +119,7 @@ def load(
     params: Mapping[str, Any] | None = None,
     *,
     minibatch: int | None = 1,
+    preprocessor_config: PathLike | None = None,
     **image_options: Any,
 ) -> Dataset:
     """Batches for `quantize`, `profile` or `model.run`, read from files.
@@ -108,16 +127,16 @@ def load(
     A source is a folder, a glob, a list file, a picture, a `.npy` or `.npz` file, or a list of
     those. For several inputs, give `.npz` files, or a dict of input name to source. With
     `minibatch=None` an array stays whole. `image_options` are those of the command line.
+    Where they do not give the range of a picture's values, a `preprocessor_config` file may.
     """
     known = [field.name for field in dataclasses.fields(ImageOptions)]
     for name in image_options.keys() - known:
         raise Error(f"there is no option {name!r}{suggest(name, [*known, 'minibatch'])}")
     if minibatch is not None and not (isinstance(minibatch, int | np.integer) and minibatch > 0):
         raise Error(f"minibatch must be a positive whole number, not {minibatch!r}")
-    main = require_module(mod).main
-    inputs = [param for param in main.params if param.label not in (params or {})]
-    files = _files_by_input(source, [param.label for param in inputs])
-    return Dataset(Function(inputs, main.outputs), files, minibatch, ImageOptions(**image_options))
+    function = BorrowParams(params)(require_module(mod)).main
+    files = _files_by_input(source, [param.label for param in function.params])
+    return Dataset(function, files, minibatch, ImageOptions(**image_options), preprocessor_config)
 
 
 def _files_by_input(
@@ -152,14 +171,20 @@ def _files(source: Source) -> list[File]:
     return files
 
 
-def _has_batch_axis(function: Function) -> bool:
-    if not all(param.rank for param in function.params):
-        return False
-    sizes = {param.shape[0] for param in function.params}
-    if all(isinstance(size, Symbolic) for size in sizes):
-        return any(param.rank > 1 for param in function.params)
-    shared = all(output.shape[:1] == (size,) for output in function.outputs for size in sizes)
-    return sizes == {1} or (len(sizes) == 1 and shared and sizes != {0})
+def _common_batch(function: Function, batch: batching.Batch) -> batching.Batch:
+    if isinstance(batch.size, Symbolic) and all(param.rank == 1 for param in function.params):
+        return batching.Batch(None, doubt="a vector is one sample")
+    if isinstance(batch.size, int) and batch.size > 1 and not batch.leads_outputs:
+        # The results of the samples that fill a short batch could not be left out.
+        return batching.Batch(None, doubt="not every output starts with it")
+    return batch
+
+
+def _own_batch(function: Function, param: Node, common: batching.Batch) -> batching.Batch:
+    """Beside an input with no batch axis, such as a state, another may have one of size 1."""
+    if common.size is None and param.shape[:1] == (1,) and len(function.params) > 1:
+        return batching.find_batch(function, [param])
+    return common
 
 
 def _aligned(found: Mapping[str, list[Sample]], batched: bool) -> list[list[Sample]]:

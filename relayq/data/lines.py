@@ -1,4 +1,4 @@
-"""Typed files with one entry a line: lists of paths, and labels."""
+"""Files that people type: lines, JSON and labels."""
 
 from __future__ import annotations
 
@@ -42,12 +42,15 @@ def read_labels(path: PathLike) -> list[str]:
     return labels
 
 
-def _json_labels(path: PathLike) -> list[str]:
-    where = f"the labels file {quoted(path)}"
+def read_json(path: PathLike, what: str) -> Any:
     try:
-        labels: Any = json.loads(read_text(path, "the labels file"))
+        return json.loads(read_text(path, what))
     except (ValueError, RecursionError) as problem:
-        raise Error(f"{where} is not valid JSON: {problem}") from None
+        raise Error(f"{what} {quoted(path)} is not valid JSON: {problem}") from None
+
+
+def _json_labels(path: PathLike) -> list[str]:
+    where, labels = f"the labels file {quoted(path)}", read_json(path, "the labels file")
     if isinstance(labels, dict):
         labels = labels.get("id2label", labels)
     if isinstance(labels, dict):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ MAX_PIXELS = 2**27
 # Pillow knows more formats, some of which it decodes by starting other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLE_FORMAT, _WHITE_IS_ZERO = 258, 262, 339, 0  # of TIFF
 
 
 def decode(path: PathLike) -> Array:
@@ -32,9 +34,11 @@ def decode(path: PathLike) -> Array:
             Image.init()
             image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
             _require_few_pixels((image.height, image.width))
-            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+            tags = getattr(image, "tag_v2", {})
+            is_unsigned = set(tags.get(_SAMPLE_FORMAT, ())) <= {1}
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF") or not is_unsigned:
                 raise Error("its pixels are not unsigned integers of 8 or 16 bits")
-            return _pixels(ImageOps.exif_transpose(image))
+            return _pixels(ImageOps.exif_transpose(image), dict(tags))
         except UnidentifiedImageError:
             reason = f"it is damaged, or is none of {', '.join(_FORMATS)}"
         except Exception as problem:  # decoders raise every kind, down to SyntaxError
@@ -42,27 +46,27 @@ def decode(path: PathLike) -> Array:
     raise Error(f"cannot read the picture {quoted(path)}: {reason}; replace or remove it")
 
 
-def _pixels(image: Image) -> Array:
-    if image.mode.startswith("I"):
+def _pixels(image: Image, tags: Mapping[int, Any]) -> Array:
+    if image.mode.startswith("I"):  # deep grey, which Pillow gives as a TIFF stores it
+        bits = tags.get(_BITS_PER_SAMPLE, (16,))[0]
         # The high byte, which is what Pillow keeps of 16-bit colour.
-        high: Array = (np.asarray(image) >> 8).astype(np.uint8)
-        return high[..., None]
+        high: Array = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+        return (~high if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else high)[..., None]
     channels = 4 if image.has_transparency_data else 1 if image.mode in ("1", "L") else 3
     return np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
 
 
-def fit(pixels: Array, channels: int, resize: int | Size | None, crop: Size | None) -> Array:
-    """Convert the colours, resize, then keep the centre. One number resizes the shorter side."""
+def fit(
+    pixels: Array, channels: int, resize: Size | None, crop: Size | None, resample: int
+) -> Array:
+    """Convert the colours, resize with Pillow's filter of that number, then keep the centre."""
     from PIL import Image  # noqa: PLC0415
 
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     image = image.convert(_MODES[channels])
-    if isinstance(resize, int):
-        shorter = min(image.size)
-        resize = (image.height * resize // shorter, image.width * resize // shorter)
     if resize is not None:
         _require_few_pixels(resize)
-        image = image.resize(resize[::-1], Image.Resampling.BILINEAR)
+        image = image.resize(resize[::-1], Image.Resampling(resample))
     height, width = crop or (image.height, image.width)
     if height > image.height or width > image.width:
         raise Error(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,13 @@ IMAGE_MODES = {"0to255": (0, 255), "0to1": (0, 1), "neg1to1": (-1, 1), "neg128to
 IMAGE_LAYOUTS = ("NCHW", "NHWC")
 CHANNEL_ORDERS = ("RGB", "BGR")
 _CHANNELS = (1, 3, 4)
+_NO_RANGE = (
+    "the model does not say which values black and white have. The usual choices are "
+    "--image-mode 0to1 --mean 0.485,0.456,0.406 --stddev 0.229,0.224,0.225 (torchvision, timm); "
+    "--image-mode 0to1 (YOLO, digits); --image-mode neg1to1 (ViT, TensorFlow's MobileNet); and "
+    "--image-mode 0to255 (a model that scales them itself). Give one, in Python as image_mode, "
+    "mean and stddev, or put the model's preprocessor_config.json beside it"
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,20 @@ class ImageOptions:
 
     @property
     def given(self) -> list[str]:
-        return [name for name, value in vars(self).items() if value is not None]
+        return [each.name for each in fields(ImageOptions) if getattr(self, each.name) is not None]
+
+    @property
+    def says_values(self) -> bool:
+        return not {"image_mode", "mean", "stddev"}.isdisjoint(self.given)
+
+
+@dataclass(frozen=True)
+class ProcessorOptions(ImageOptions):
+    """The same from a model's own file, which can say more. Its mean is always in pixels."""
+
+    source: str = ""
+    longest: int | None = None  # a limit on the longer side, where `resize` is the shorter
+    resample: int = 2  # Pillow's number for a filter: bilinear
 
 
 class Preprocessing:
@@ -43,6 +63,7 @@ class Preprocessing:
 
     def __init__(self, tensor: TensorType, options: ImageOptions) -> None:
         self._dtype = np.dtype(tensor.dtype)
+        self._processor = options if isinstance(options, ProcessorOptions) else ProcessorOptions()
         layout = _choice("image_layout", options.image_layout, IMAGE_LAYOUTS)
         self._order = _choice("image_channel_order", options.image_channel_order, CHANNEL_ORDERS)
         self._layout = _layout(tensor, layout)
@@ -56,22 +77,30 @@ class Preprocessing:
         crop = _size("crop", options.crop)
         self._crop = (crop, crop) if isinstance(crop, int) else crop
         if self._height and self._width and (self._resize or self._crop):
+            if self._processor.source and isinstance(self._resize, tuple) and not self._crop:
+                self._resize = (self._height, self._width)  # it was exported for another size
             self._crop = self._crop or (self._height, self._width)
             if self._crop != (self._height, self._width):
                 raise Error(f"crop={options.crop} is not its size, {self._height}x{self._width}")
         mode = _choice("image_mode", options.image_mode, tuple(IMAGE_MODES))
         self._mode = mode or ("neg128to127" if tensor.dtype == "int8" else "0to255")
         self._stddev = self._per_channel("stddev", options.stddev, 1)
-        self._mean = self._in_pixels(self._per_channel("mean", options.mean, 0), mode)
+        self._mean = self._per_channel("mean", options.mean, 0)
+        if not self._processor.source:
+            self._mean = self._in_pixels(self._mean, mode)
         if not (self._stddev > 0).all():
             raise Error(f"stddev must be positive, not {options.stddev}")
+        # A mean or a deviation above 1 is in pixels, and so says as much as a mode.
+        if self._dtype.kind == "f" and mode is None and max(*abs(self._mean), *self._stddev) <= 1:
+            raise Error(_NO_RANGE)
 
     @property
     def has_batch_axis(self) -> bool:
         return self._layout.startswith("N")
 
     def __call__(self, pixels: Array) -> Array:
-        pixels = pictures.fit(pixels, self.channels, self._resize_for(pixels), self._crop)
+        size, resample = self._resize_for(pixels), self._processor.resample
+        pixels = pictures.fit(pixels, self.channels, size, self._crop, resample)
         if self._order == "BGR" and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
         low, high = IMAGE_MODES[self._mode]
@@ -88,13 +117,20 @@ class Preprocessing:
     def __str__(self) -> str:
         colours = "grey" if self.channels == 1 else (self._order or "RGB")
         layout = self._layout.replace("NF", "flattened")
-        return f"{colours}{'A' * (self.channels == 4)}, {layout}, image mode {self._mode}"
+        source = self._processor.source
+        values = f"scaled as {source} says" if source else f"image mode {self._mode}"
+        return f"{colours}{'A' * (self.channels == 4)}, {layout}, {values}"
 
-    def _resize_for(self, pixels: Array) -> int | Size | None:
+    def _resize_for(self, pixels: Array) -> Size | None:
         """With no option, a picture is stretched to the sizes that the input fixes."""
+        height, width = pixels.shape[:2]
+        if isinstance(self._resize, int):
+            wanted, side, longest = self._resize, min(height, width), self._processor.longest
+            if longest and max(height, width) * wanted > longest * side:
+                wanted, side = longest, max(height, width)
+            return max(height * wanted // side, 1), max(width * wanted // side, 1)
         if self._resize or self._crop:
             return self._resize
-        height, width = pixels.shape[:2]
         return (
             self._height or max(round(height * (self._width or width) / width), 1),
             self._width or max(round(width * (self._height or height) / height), 1),
@@ -117,9 +153,10 @@ class Preprocessing:
         """Glow gives means from 0 to 255 in every mode, and torchvision from 0 to 1."""
         if not 0 < np.abs(mean).max() <= 1:
             return mean
-        if mode is None:
-            raise Error(f"the mean {mean.tolist()} is for pixels from 0 to 1: add image mode 0to1")
-        return mean * 255 if mode == "0to1" else mean
+        if mode != "0to1":
+            mend = f"use image mode 0to1, not {mode}" if mode else "add image mode 0to1"
+            raise Error(f"the mean {mean.tolist()} is for pixels from 0 to 1: {mend}")
+        return mean * 255
 
 
 def _choice(name: str, value: object, choices: Sequence[str]) -> str | None:

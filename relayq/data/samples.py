@@ -13,6 +13,7 @@ from relayq.data.preprocessing import ImageOptions, Preprocessing
 from relayq.data.sources import is_array_file
 from relayq.errors import Error
 from relayq.ir import Array, Node
+from relayq.passes.batching import Batch, require_samples
 
 
 class File(NamedTuple):
@@ -27,10 +28,16 @@ class Sample(NamedTuple):
 
 
 class SampleFinder:
-    """Finds the samples of `param`, which is one of the inputs named in `inputs`."""
+    """Finds the samples of `param`, which is one of the inputs named in `inputs`.
 
-    def __init__(self, param: Node, inputs: Sequence[str], options: ImageOptions) -> None:
-        self._param, self._inputs, self._options = param, inputs, options
+    `batch` is what the graph shows of its first axis.
+    """
+
+    def __init__(
+        self, param: Node, inputs: Sequence[str], options: ImageOptions, batch: Batch
+    ) -> None:
+        self._param, self._inputs, self._options, self._batch = param, inputs, options, batch
+        self._batched = batch.size is not None
         self._read = functools.lru_cache(maxsize=1)(Stored.read)
         self.preprocessing: Preprocessing | None = None  # set once the input gets a picture
 
@@ -39,24 +46,25 @@ class SampleFinder:
             try:
                 self.preprocessing = Preprocessing(self._param.tensor, self._options)
             except Error as problem:
-                raise Error(f"pictures for {self._described}: {problem}") from None
+                source = getattr(self._options, "source", "")
+                where = f", as {source} describes them" * bool(source)
+                raise Error(f"pictures for {self._described}{where}: {problem}") from None
         return self.preprocessing
 
-    def find(self, file: File, batched: bool) -> Iterator[Sample]:
-        """`batched` says whether the first axis of the input runs over samples."""
+    def find(self, file: File) -> Iterator[Sample]:
         if not is_array_file(file.path):
             yield self._picture(str(file.path), lambda: pictures.decode(file.path))
             return
-        stored = self._choose(file, batched)
+        stored = self._choose(file)
         array = self._read(stored)
-        count, are_pictures = len(self._split(stored, batched)), self._holds_pictures(array)
+        count, are_pictures = len(self._split(stored)), self._holds_pictures(array)
         if not count:
             raise Error(f"{str(stored)!r} has no samples: its shape is {array.shape}")
         together = count if array.ndim <= self._param.rank else array.shape[1]
         for index in range(count):
             name = f"{stored}[{index}]" if count > 1 else str(stored)
-            read = functools.partial(self._entry, stored, batched, index)
-            batch = (stored, index // together if batched else index)
+            read = functools.partial(self._entry, stored, index)
+            batch = (stored, index // together if self._batched else index)
             yield self._picture(name, read) if are_pictures else Sample(name, read, batch)
 
     @property
@@ -75,12 +83,12 @@ class SampleFinder:
 
         return Sample(name, read, name)
 
-    def _choose(self, file: File, batched: bool) -> Stored:
+    def _choose(self, file: File) -> Stored:
         """An archive may hold other things too, such as labels."""
         candidates = arrays.choose(file.path, file.key, self._inputs, self._param.label)
         if len(candidates) == 1:
             return candidates[0]
-        fitting = [stored for stored in candidates if self._fits(stored, batched)]
+        fitting = [stored for stored in candidates if self._fits(stored)]
         if len(fitting) != 1:
             keys = [stored.key for stored in fitting or candidates]
             raise Error(
@@ -89,28 +97,37 @@ class SampleFinder:
             )
         return fitting[0]
 
-    def _fits(self, stored: Stored, batched: bool) -> bool:
+    def _fits(self, stored: Stored) -> bool:
         try:
-            return len(self._split(stored, batched)) > 0
+            return len(self._split(stored)) > 0
         except Error:
             return False
 
     def _holds_pictures(self, array: Array) -> bool:
         return bool(self._options.given) and array.dtype == "uint8" and array.ndim > 1
 
-    def _split(self, stored: Stored, batched: bool) -> Array:
+    def _split(self, stored: Stored) -> Array:
         array = self._read(stored)
         if self._holds_pictures(array):
             samples = arrays.as_pictures(array, self._prepare_for_pictures().channels)
         else:
-            samples = arrays.as_samples(array, self._param.shape, batched)
+            samples = arrays.as_samples(array, self._param.shape, self._batched)
         if samples is None:
+            self._require_samples(stored, array.shape)
             hint = "; for uint8 pixels, give the image mode" * (array.dtype == "uint8")
             raise Error(
                 f"{str(stored)!r} has the shape {array.shape}, which is not that of samples for "
                 f"{self._described}{hint}"
             )
+        if not self._holds_pictures(array) and array.ndim <= self._param.rank and self._batched:
+            self._require_samples(stored, (len(samples), *samples.shape[2:]))
         return samples
 
-    def _entry(self, stored: Stored, batched: bool, index: int) -> Array:
-        return self._split(stored, batched)[index, ...]
+    def _require_samples(self, stored: Stored, shape: tuple[int, ...]) -> None:
+        try:
+            require_samples(self._param, shape, self._batch)
+        except Error as problem:
+            raise Error(f"{str(stored)!r}: {problem}") from None
+
+    def _entry(self, stored: Stored, index: int) -> Array:
+        return self._split(stored)[index, ...]

@@ -14,6 +14,7 @@ from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import REASONS, SIZES
 from relayq.passes.quantization.layers import Layer, count, find_layers, name_layers, node_macs
 from relayq.passes.quantization.source_units import SourceUnits
+from relayq.report.text import printable
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,10 @@ class LayerTable(list[LayerRow]):
 
     def __repr__(self) -> str:
         cells = [("layer", "operator", "precision", "multiply-adds", "reason")]
-        cells += [(row.name, row.op, row.precision, f"{row.macs:,}", row.reason) for row in self]
+        cells += [
+            (printable(row.name), row.op, row.precision, f"{row.macs:,}", printable(row.reason))
+            for row in self
+        ]
         a, b, c, d = (max(len(line[column]) for line in cells) for column in range(4))
         return "\n".join(
             f"{name:<{a}}  {op:<{b}}  {precision:<{c}}  {macs:>{d}}  {reason}"

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from relayq.ir import Array, Function, IRModule, Node
+from relayq.passes.batching import BatchSignature
 from relayq.passes.quantization.layers import find_layers
 from relayq.passes.quantization.profiling.dataset import batches
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
-from relayq.passes.quantization.running import Compiler, Splitter
+from relayq.passes.quantization.running import Compiler
 from relayq.passes.quantization.traits import is_float32
 from relayq.report.comparison import Comparison
 from relayq.report.errors import Histogram, LayerError, OutputError
@@ -37,12 +38,10 @@ def measure(
     quantized_side = [y for _, y in ends] + [w.probe.accumulated for w in distinct if w.probe]
     run_exact = _Taps(reference.params, exact_side, compiler)
     run_quantized = _Taps(quantized.params, quantized_side, compiler)
-    # Only the float model says whether samples are independent: a rounding can flip by chance.
-    floats = [*reference.outputs, *(w.probe.expected for w in distinct if w.probe)]
-    splitter = Splitter(reference, lambda arrays: list(map(run_exact(arrays).__getitem__, floats)))
+    signature = BatchSignature(reference)
     calls = 0
     for batch in batches(dataset, reference):
-        for arrays in splitter.calls(batch):
+        for arrays in signature.samples(batch):
             exact, actual = run_exact(arrays), run_quantized(arrays)
             for noise, (x, y) in zip(noises, ends, strict=True):
                 noise.add(exact[x], actual[y])

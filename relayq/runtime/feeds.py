@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import Error, listed, suggest
-from relayq.ir import Array, Function, Node, Symbolic, dims
+from relayq.ir import Array, Function, Node, Shape, Symbolic, dims
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.limits import require_memory
 
@@ -21,9 +21,6 @@ class Signature:
         self._params = function.params
         self.names = tuple(param.label for param in function.params)
         self._dtypes = [np.dtype(param.dtype) for param in function.params]
-        ends = function.params + function.outputs
-        # Such a model takes a larger batch one sample at a time.
-        self.fixed_at_one = all(node.shape[:1] == (1,) for node in ends)
         self._last_checked: list[tuple[int, ...]] | None = None
 
     def arrays(self, feed: Mapping[str, Any]) -> list[Array]:
@@ -57,11 +54,9 @@ class Signature:
             raise Error(f"the input {listed(twice)} was given both by position and by name")
         return self.arrays({**feed, **named})
 
-    def samples(self, arrays: list[Array]) -> list[list[Array]]:
-        """The calls that these inputs need: one, or one for each sample."""
-        if not (self.fixed_at_one and arrays and len(arrays[0]) > 1):
-            return [arrays]
-        return [[array[i : i + 1] for array in arrays] for i in range(len(arrays[0]))]
+    def _expected(self, shapes: Sequence[tuple[int, ...]]) -> list[Shape]:
+        """The shapes that these must fit."""
+        return [param.shape for param in self._params]
 
     def _naming_error(self, feed: Mapping[str, Any]) -> Error:
         for name in feed:
@@ -76,16 +71,12 @@ class Signature:
         return Error(f"no value was given for the input {described}{hint}")
 
     def _check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        if self.fixed_at_one and shapes and shapes[0][:1] > (1,):
-            batch = shapes[0][0]
-            expected = [(batch, *param.shape[1:]) for param in self._params]
-        else:
-            expected = [param.shape for param in self._params]
+        expected = self._expected(shapes)
         sizes: dict[str, int] = {}
         owners: dict[str, str] = {}
         for param, wanted, shape in zip(self._params, expected, shapes, strict=True):
-            if not _fits(shape, wanted):
-                raise _shape_error(param, shape)
+            if not fits(shape, wanted):
+                raise shape_error(param, shape)
             for dim, size in zip(wanted, shape, strict=True):
                 if isinstance(dim, Symbolic) and dim.name is not None:
                     owner = owners.setdefault(dim.name, param.label)
@@ -140,22 +131,26 @@ def _with_batch_axis(array: Array, param: Node) -> Array:
     shape, wanted = array.shape, param.shape
     if not shape or len(shape) != len(wanted) - 1 or not isinstance(array, np.ndarray):
         return array
-    first, *others = (_fits((*shape[:n], 1, *shape[n:]), wanted) for n in range(len(wanted)))
+    first, *others = (fits((*shape[:n], 1, *shape[n:]), wanted) for n in range(len(wanted)))
     is_batch = wanted[0] == 1 or "batch" in str(wanted[0]).lower()
     return array[None] if first and (is_batch or not any(others)) else array
 
 
-def _fits(shape: Sequence[int], wanted: Sequence[dims.Dim]) -> bool:
+def fits(shape: Sequence[int], wanted: Sequence[dims.Dim]) -> bool:
     return len(shape) == len(wanted) and all(map(dims.may_equal, shape, wanted))
 
 
-def _shape_error(param: Node, shape: tuple[int, ...]) -> Error:
+def shape_error(param: Node, shape: tuple[int, ...], hint: str = "") -> Error:
     wanted = param.shape
-    hint = ""
-    if _fits(shape, wanted[1:]):
-        hint = "; if it lacks the batch axis, use x[None]"
-    elif len(shape) == 3 and _fits((shape[2], *shape[:2]), wanted[1:]):
-        hint = "; it looks like HWC: use x.transpose(2, 0, 1)[None]"
-    elif len(shape) == 4 and _fits((shape[3], *shape[1:3]), wanted[1:]):
-        hint = "; it looks like NHWC: use x.transpose(0, 3, 1, 2)"
+    hint = hint or _layout_hint(shape, wanted)
     return Error(f"input {param.label!r} has shape {shape} but the model takes {wanted}{hint}")
+
+
+def _layout_hint(shape: tuple[int, ...], wanted: Shape) -> str:
+    if fits(shape, wanted[1:]):
+        return "; if it lacks the batch axis, use x[None]"
+    if len(shape) == 3 and fits((shape[2], *shape[:2]), wanted[1:]):
+        return "; it looks like HWC: use x.transpose(2, 0, 1)[None]"
+    if len(shape) == 4 and fits((shape[3], *shape[1:3]), wanted[1:]):
+        return "; it looks like NHWC: use x.transpose(0, 3, 1, 2)"
+    return ""

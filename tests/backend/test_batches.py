@@ -8,7 +8,7 @@ from relayq import ops
 from relayq.backend import batches
 from relayq.ir import const, dims
 from relayq.ops import qnn
-from relayq.passes.lowering.samples import batch_symbol
+from relayq.passes.batching import batch_symbol
 from support.kernels import draw, module_of, var, weights_for
 
 N = dims.symbol("n")

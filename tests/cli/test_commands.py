@@ -134,8 +134,9 @@ def test_run_keeps_outputs_of_different_shapes_apart(cli, tmp_path):
     relayq.save(taking(x=("n", 1, "h", "w")), "a.rq")
     for index, width in enumerate([4, 5]):
         write_picture(tmp_path / f"{index}.png", noise(3, width))
-    assert "output0: float32[1, 1, 3, 5], " in cli("run a.rq --data *.png -o out.npz")
-    assert "gets pictures as grey, NCHW, image mode 0to255" in cli.err
+    assert "output0: float32[1, 1, 3, 5], " in cli(
+        "run a.rq --data *.png --image-mode 0to255 -o out.npz"
+    )
     np.testing.assert_array_equal(np.load("out.npz")["output0/1"][0, 0], 2.0 * noise(3, 5))
 
 

@@ -81,7 +81,8 @@ def test_several_inputs(tmp_path):
     for index, sample in enumerate(X):
         write_picture(tmp_path / "pictures" / f"{index}.png", sample[0].astype(np.uint8))
     for source in "named.npz", "ordered.npz", {"y": "ordered.npz:arr_1", "x": "pictures"}:
-        dataset = data.load(source, mod, minibatch=2)
+        options = {"image_mode": "0to255"} if isinstance(source, dict) else {}
+        dataset = data.load(source, mod, minibatch=2, **options)
         np.testing.assert_array_equal(joined(dataset), X)
         np.testing.assert_array_equal(joined(dataset, "y"), y)
 

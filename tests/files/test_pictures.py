@@ -16,6 +16,7 @@ GREY = COLOUR[..., 0]
 
 
 def read(path, shape=(1, 3, 6, 8), **options):
+    options = options if "mean" in options else {"image_mode": "0to255", **options}
     [batch] = data.load(path, taking(x=shape), **options)
     assert batch["x"].dtype == np.float32
     return batch["x"]
@@ -90,6 +91,35 @@ def png(width, height, depth, rows):
 def test_colour_of_16_bits(tmp_path):
     (tmp_path / "a.png").write_bytes(png(8, 6, 16, (COLOUR.astype(int) * 257).astype(">u2")))
     np.testing.assert_array_equal(read(tmp_path / "a.png"), nchw(COLOUR))
+
+
+def grey_tiff(path, row, width, tags):
+    tags = dict(sorted({256: width, 257: 1, 259: 1, 273: 8, 279: len(row), **tags}.items()))
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = b"II*\0" + struct.pack("<I", 8 + len(row))
+    path.write_bytes(start + row + struct.pack("<H", len(tags)) + entries + bytes(4))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("bits", "zero_is_black", "row", "expected"),
+    [
+        (12, 1, "000800ffffff", [0, 128, 255, 255]),
+        (16, 1, "0000ffff", [0, 255]),
+        (16, 0, "0000ffff", [255, 0]),
+        (8, 0, "00ff", [255, 0]),
+        (4, 1, "0f00", [0, 255]),
+    ],
+)
+def test_the_white_of_a_grey_tiff(tmp_path, bits, zero_is_black, row, expected):
+    tags = {258: bits, 262: zero_is_black}
+    path = grey_tiff(tmp_path / "a.tif", bytes.fromhex(row), len(expected), tags)
+    assert data.read_picture(path).ravel().tolist() == expected
+
+
+def test_a_signed_tiff_is_refused(tmp_path):
+    with pytest.raises(relayq.Error, match="not unsigned"):
+        data.read_picture(grey_tiff(tmp_path / "a.tif", b"\x80\x7f", 2, {258: 8, 262: 1, 339: 2}))
 
 
 def test_a_rotated_cmyk_jpeg(tmp_path):
@@ -178,6 +208,10 @@ def test_sizes(picture, shape, options, expected):
     ("shape", "options", "message"),
     [
         ((1, 3, 6, 8), {"mean": MEAN}, "add image mode 0to1"),
+        ((1, 3, 6, 8), {"mean": 0.5, "image_mode": "neg1to1"}, "use image mode 0to1, not neg1to1"),
+        ((1, 3, 6, 8), {"image_mode": None}, "usual choices are --image-mode 0to1 --mean 0.485"),
+        ((1, 3, 6, 8), {"image_mode": None, "resize": 8}, "usual choices"),
+        ((1, 3, 6, 8), {"mean": 0, "stddev": 0.5}, "usual choices"),
         ((1, 3, 6, 8), {"mean": (1, 2)}, "each of its 3 channel"),
         ((1, 3, 6, 8), {"stddev": 0}, "must be positive"),
         ((1, 3, 6, 8), {"image_mode": "0-1"}, "one of 0to255"),

@@ -44,6 +44,8 @@ def test_a_glob_ignores_the_case_of_the_suffix(folder, monkeypatch):
         ('"{}",7', "\n,\n", "path,label\n", "utf-8"),
         ("3;{};cat", "\n", "Pictures\nid;path;label\n", "utf-8"),
         ("{}\t7", "\n", "", "utf-8"),
+        ("{} # like a.png", "\n", "", "utf-8"),
+        ('1,"{}"', "\n# 2,b.JPG\n", "id,path\n", "utf-8"),
     ],
 )
 def test_a_list_as_people_write_it(folder, line, ending, start, encoding):
@@ -65,6 +67,10 @@ def test_a_list_from_another_system_and_another_folder(folder, tmp_path, monkeyp
     [
         (b"gone.png\nb.JPG", "line 1 of .*gone.png"),
         (b"b.JPG\n\nb", "line 3 of"),
+        (b"image,mask\nb.JPG,a 1.png", "line 2 of .* several paths"),
+        (b"image,mask\n,b.JPG\ngone.png,b.JPG", "line 3 of .* several paths"),
+        (b"b.JPG b.JPG", "several paths"),
+        (b"b.JPG,\n,b.JPG", "line 2 of .* names no file"),
         (b"1,2,3\n4,5,6", "not a picture, a .npy or .npz file, or a list"),
         (b"\x08\x00\xff", "UTF-8"),
     ],
@@ -72,6 +78,14 @@ def test_a_list_from_another_system_and_another_folder(folder, tmp_path, monkeyp
 def test_a_bad_list(folder, text, message):
     (folder / "list.txt").write_bytes(text)
     with pytest.raises(relayq.Error, match=message):
+        data.find_files(folder / "list.txt")
+
+
+def test_a_list_does_not_take_a_missing_picture_from_another_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.png").touch()
+    (folder / "list.txt").write_text("b.JPG\nc.png")
+    with pytest.raises(relayq.Error, match="line 2 of"):
         data.find_files(folder / "list.txt")
 
 

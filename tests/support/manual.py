@@ -22,7 +22,6 @@ _NOT_RUN = re.compile(r"\b(pip|apt-get|venv|pytest|ruff|mypy)\b|\.ci/")
 _GIVEN = """
 import numpy as np
 import relayq
-from support.manual import run_c, run_shell
 
 mod, params = relayq.frontend.from_onnx("model.onnx")
 qmod = relayq.load("model.rq")
@@ -136,7 +135,7 @@ def _runnable(script):
 def program(page):
     """The README's stands alone."""
     given = [] if page.name == "README.md" else [_GIVEN, NEEDS.get(page.name, Needs()).setup]
-    return "\n".join([*given, *examples(page)])
+    return "\n".join(["from support.manual import run_c, run_shell", *given, *examples(page)])
 
 
 def write_given_files(folder):

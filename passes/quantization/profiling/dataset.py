@@ -10,13 +10,15 @@ import numpy as np
 from tqdm import tqdm
 
 from relayq.errors import Error
-from relayq.ir import Array, Function
+from relayq.ir import Array, Function, Symbolic
+from relayq.passes.batching import BatchSignature, require_samples
 from relayq.runtime.feeds import Signature, as_array
 
 
 def batches(dataset: Any, function: Function) -> Iterator[list[Array]]:
     """Each item's checked arrays, in input order. A terminal shows the progress."""
-    signature, items = Signature(function), _items(dataset, function)
+    signature = BatchSignature(function)
+    items = _items(dataset, signature, function)
     total = len(items) if isinstance(items, Sized) and not _is_stream(items) else None
     empty = True
     with tqdm(total=total, desc="calibrating", unit="batch", disable=None, leave=False) as bar:
@@ -48,9 +50,9 @@ def _is_array(value: Any) -> bool:
     return any(hasattr(value, name) for name in ("__array__", "__dlpack__", "asnumpy"))
 
 
-def _items(dataset: Any, function: Function) -> Iterable[Any]:
+def _items(dataset: Any, signature: BatchSignature, function: Function) -> Iterable[Any]:
     if _is_array(dataset):
-        return _split(as_array(dataset), function)
+        return _split(as_array(dataset), signature, function)
     if isinstance(dataset, Mapping):
         raise Error("the dataset is a single dict, not an iterable of batches: pass [feed]")
     iterable = isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")
@@ -63,14 +65,18 @@ def _items(dataset: Any, function: Function) -> Iterable[Any]:
     return items
 
 
-def _split(array: Array, function: Function) -> Iterable[Any]:
-    """The first axis of a bare array runs over batches, or is the model's own batch axis."""
+def _split(array: Array, signature: BatchSignature, function: Function) -> Iterable[Any]:
+    """A bare array is a stack of items or, if it has the input's own rank, one batch."""
     if array.ndim == 0:
         raise Error("the dataset is a single number, not an array of samples")
     if array.dtype == object or len(function.params) != 1 or array.ndim != function.params[0].rank:
         return array
-    batch = function.params[0].shape[0]
-    step = max(batch, 1) if isinstance(batch, int) else 1
+    (param,) = function.params
+    size = param.shape[0]
+    require_samples(param, array.shape, signature.batch)
+    if signature.batch.size is None or (array.ndim == 1 and isinstance(size, Symbolic)):
+        return [array]
+    step = size if isinstance(size, int) else 1
     # A last batch that would be short overlaps the one before it.
     starts = (max(min(start, len(array) - step), 0) for start in range(0, len(array), step))
     return [array[start : start + step] for start in starts]

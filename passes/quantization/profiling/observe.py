@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from relayq import ops
 from relayq.errors import Error
 from relayq.ir import Array, Function, Node, TensorType
 from relayq.ops.interpreter import bind_sizes
+from relayq.passes.batching import BatchSignature
 from relayq.passes.quantization.annotation.annotate import Choices, Plan
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.judged import judged_tensors
@@ -30,13 +31,11 @@ from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
 from relayq.passes.quantization.running import (
     Compiler,
     Runner,
-    Splitter,
     image_tensors,
     input_sizes,
     showing,
 )
 from relayq.passes.quantization.traits import is_float32
-from relayq.runtime.feeds import Signature
 
 # Small tensors wait and are counted together, which saves most of NumPy's cost for each call.
 _WAITING_BYTES = 32 << 20
@@ -92,7 +91,9 @@ class Observer:
         self._computed = [node for node in wanted if node not in function.params]
         summarised = self._axes.keys() - set(self._judged) if ranges_only else ()
         self._run = _summarising(function, self._computed, summarised, compiler)
-        self._splitter = Splitter(function, self._run)
+        # What comes after these, such as a detector's choice of boxes, may mix the samples.
+        shown = Function(function.params, self._computed, conditions=function.conditions)
+        self._signature = BatchSignature(shown)
 
     def gather(self, checked_batches: Iterable[list[Array]]) -> Profile:
         axes = {self._keys[node]: found for node, found in self._axes.items()}
@@ -102,26 +103,13 @@ class Observer:
         samples: dict[bytes, Sample] = {}
         for batch in checked_batches:
             sizes = largest_sizes(sizes, input_sizes(self._params, batch))
-            for inputs, results in self._calls(batch):
-                values = dict(zip(nodes, (*inputs, *results), strict=True))
+            for arrays in self._signature.samples(batch):
+                inputs = tuple(array.copy() for array in arrays)  # a loader may reuse its buffer
+                values = dict(zip(nodes, (*inputs, *self._run(inputs)), strict=True))
                 tally.add([values[node] for node in self._axes])
                 sample = Sample(inputs, tuple(values[node] for node in self._judged))
                 samples = choose_samples({**samples, sample.key: sample})
         return Profile(self._fingerprint, tally.total(), sizes, samples)
-
-    def _calls(self, batch: list[Array]) -> Iterator[tuple[tuple[Array, ...], list[Array]]]:
-        """Inputs and results for each sample, or for the whole batch if it is valid only so."""
-        for index, arrays in enumerate(self._splitter.calls(batch)):
-            inputs = tuple(array.copy() for array in arrays)  # a loader may reuse its buffer
-            try:
-                results = self._run(inputs)
-            except Error:
-                if index or not _takes(self._params, batch):
-                    raise
-                whole = tuple(array.copy() for array in batch)
-                yield whole, self._run(whole)
-                return
-            yield inputs, results
 
 
 def _summarising(
@@ -176,11 +164,16 @@ def require_numbers(profile: Profile, function: Function) -> Profile:
 
 def rebatched(profile: Profile, function: Function, compiler: Compiler) -> Profile:
     """The profile with samples that the function takes, if it is fixed at another batch size."""
-    samples, signature = list(profile.samples.values()), Signature(function)
+    samples, signature = list(profile.samples.values()), BatchSignature(function)
     wanted = [param.shape[0] if param.rank else None for param in function.params]
     batch = next((size for size in wanted if isinstance(size, int)), None)
     if all(_takes(function.params, sample.inputs) for sample in samples):
         return profile
+    if signature.batch.size is None:
+        raise Error(
+            "the profile's samples do not fit this model, and its first axis is not proved to be "
+            f"a batch: {signature.batch.doubt}"
+        )
     run, regrouped = compiler(Function(function.params, judged_tensors(function))), {}
     try:
         rows = [np.concatenate(arrays) for arrays in zip(*(s.inputs for s in samples), strict=True)]

@@ -18,8 +18,8 @@ from relayq.cli import inputs, models, values
 from relayq.cli.output import Result
 from relayq.errors import Error
 from relayq.ir import Array, Function, Symbolic, dims, fixed
+from relayq.passes.batching import find_batch
 from relayq.report.text import printable
-from relayq.runtime.feeds import Signature
 from relayq.runtime.limits import require_memory
 
 _SECONDS, _FEWEST_RUNS, _MOST_PROFILE_RUNS = 2.0, 5, 20
@@ -69,7 +69,7 @@ def _milliseconds(model: relayq.Model, feed: dict[str, Array], runs: int | None)
 def _made_up_feed(function: Function, batch: int) -> dict[str, Array]:
     leading = (dim for param in function.params for dim in param.shape[:1])
     sizes = {dim.name: batch for dim in leading if isinstance(dim, Symbolic) and dim.name}
-    repeated = Signature(function).fixed_at_one
+    repeated = batch > 1 and find_batch(function)[:2] == (1, True)
     if batch > 1 and not (sizes or repeated):
         raise Error("the model fixes its batch size, so --minibatch cannot change it")
     random, feed = np.random.default_rng(0), {}
