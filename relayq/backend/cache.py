@@ -11,6 +11,7 @@ import importlib.util
 import os
 import platform
 import re
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -84,7 +85,10 @@ def _digest(path: Path, image: bytes) -> bytes:
 
 def _read(path: Path) -> bytes | None:
     try:
-        contents = path.read_bytes()
+        with path.open("rb") as stream:
+            if not _is_trusted(os.fstat(stream.fileno())):
+                return None
+            contents = stream.read()
     except OSError:
         return None
     with contextlib.suppress(OSError):
@@ -93,11 +97,19 @@ def _read(path: Path) -> bytes | None:
     return image if _digest(path, image) == digest else None
 
 
+def _is_trusted(file: os.stat_result) -> bool:
+    """The process runs what it holds, and anyone can compute a checksum."""
+    if sys.platform == "win32":  # a user's folders are private there, and have no such modes
+        return True
+    return file.st_uid in (0, os.geteuid()) and not file.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _write(path: Path, image: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:
-        partial.write_bytes(image + _digest(path, image))
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as stream:
+            stream.write(image + _digest(path, image))
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import relayq
+from relayq.cli.destinations import SIGNATURE
 from relayq.errors import Error
 from relayq.ir import IRModule
 from relayq.report.text import printable
-from relayq.runtime.files import as_path, atomic_write, quoted
+from relayq.runtime.files import atomic_write, quoted
 
 Writer = Callable[[IRModule, str], None]
 
@@ -48,19 +48,6 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def check_outputs(model: str, *paths: str | None) -> None:
-    """Find a mistake in the names of the outputs before the work, not after it."""
-    taken = {os.path.realpath(model): "the model"}
-    for path in (as_path(path) for path in paths if path is not None):
-        if os.path.isdir(path):
-            raise Error(f"cannot write {quoted(path)}: it is a folder; name a file in it")
-        if not os.path.isdir(path.parent):
-            raise Error(f"cannot write {quoted(path)}: there is no folder {quoted(path.parent)}")
-        if owner := taken.get(os.path.realpath(path)):
-            raise Error(f"{quoted(path)} is {owner} too; choose another name")
-        taken[os.path.realpath(path)] = "another output"
-
-
 def model_writer(path: str) -> Writer:
     """The suffix of the name chooses the format."""
     writers: dict[str, Writer] = {
@@ -77,4 +64,4 @@ def model_writer(path: str) -> Writer:
 
 def _write_text(mod: IRModule, path: str) -> None:
     with atomic_write(path) as stream:
-        stream.write(str(mod).encode())
+        stream.write(f"# {SIGNATURE}\n{mod}".encode())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import multiprocessing
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 
 import relayq
@@ -13,6 +14,8 @@ from relayq.data import Dataset
 from relayq.errors import Error
 from relayq.ir import IRModule
 from relayq.passes.quantization.profiling.profile import Profile
+from relayq.passes.quantization.profiling.profile_file import samples_path
+from relayq.runtime.files import PathLike
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=values.positive, metavar="N", help="share --data among N processes"
     )
+
+
+def files(paths: Iterable[str | None]) -> list[PathLike]:
+    """Each profile is two."""
+    return [file for path in paths if path is not None for file in (path, samples_path(path))]
 
 
 def gather(args: argparse.Namespace, mod: IRModule, dataset: Dataset | None) -> Profile:

@@ -33,7 +33,7 @@ def to_dot(mod: IRModule, path: PathLike) -> None:
 
 def _graph(mod: IRModule) -> Iterator[str]:
     cells = "".join(f'<td bgcolor="{colour}">{word}</td>' for word, colour in _LEGEND.items())
-    yield "digraph model {"
+    yield "digraph model {  // Written by relayq"
     yield '  graph [fontname="Helvetica", fontsize=10, ranksep=0.25, labelloc=t, compound=true,'
     yield f'    label=<<table border="0" cellpadding="4"><tr>{cells}</tr></table>>]'
     yield '  node [fontname="Helvetica", fontsize=11, shape=box, style="filled,rounded"]'

@@ -5,7 +5,9 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
-import shutil
+import stat
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -15,6 +17,12 @@ from relayq.runtime.limits import require_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+if sys.platform != "win32":
+    import fcntl
+
+_PARTIAL = ".relayq-{}.partial"
+# A writer holds its file from just after it is made. On Windows it lets go just before the end.
+_UNHELD_SECONDS = 60
 _LFS_POINTER = b"version https://git-lfs"
 # UTF-32's marks come first, because one of them starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -76,30 +84,64 @@ def read_text(path: PathLike, what: str) -> str:
 
 
 @contextlib.contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose bytes replace `path` when the block ends well, and are dropped otherwise."""
+def atomic_write(path: PathLike, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A stream whose bytes replace `path` when the block ends well, and are dropped otherwise.
+
+    Only its owner can read a `private` file.
+    """
     target = as_path(path)
     try:
         if target.exists() and not target.is_file():  # a pipe or a device cannot be replaced
             with target.open("wb") as stream:
                 yield stream
         else:
-            with _replacement(Path(os.path.realpath(target))) as stream:
+            with _replacement(Path(os.path.realpath(target)), private) as stream:
                 yield stream
     except OSError as problem:
         raise Error(f"cannot write {quoted(path)}: {problem.strerror or problem}") from None
 
 
 @contextlib.contextmanager
-def _replacement(target: Path) -> Iterator[BinaryIO]:
-    partial = target.with_name(f".relayq-{os.urandom(8).hex()}.partial")
+def _replacement(target: Path, private: bool) -> Iterator[BinaryIO]:
+    partial = target.with_name(_PARTIAL.format(os.urandom(8).hex()))
+    keeps_mode = target.exists() and not private
+    mode = stat.S_IMODE(target.stat().st_mode) if keeps_mode else 0o600 if private else 0o666
     try:
-        with partial.open("xb") as stream:
-            with contextlib.suppress(OSError):  # the file is new, or its disk has no modes
-                shutil.copymode(target, partial)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(partial, target)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            if keeps_mode:
+                with contextlib.suppress(OSError):  # its disk has no modes
+                    partial.chmod(mode)
+            with _held(stream):
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+                stream.close()
+                os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+    _remove_abandoned(target.parent)
+
+
+@contextlib.contextmanager
+def _held(stream: BinaryIO) -> Iterator[None]:
+    """A lock that outlasts the stream, but not the process. Windows deletes no open file."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            stack.callback(os.close, handle := os.dup(stream.fileno()))
+            with contextlib.suppress(OSError):  # its disk has no locks, so none is ever removed
+                fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What a process was writing when it was killed."""
+    for partial in folder.glob(_PARTIAL.format("[0-9a-f]" * 16)):
+        with contextlib.suppress(OSError):  # it is held, or gone
+            facts = partial.lstat()
+            is_old = time.time() - facts.st_mtime > _UNHELD_SECONDS
+            if sys.platform != "win32" and facts.st_size and stat.S_ISREG(facts.st_mode):
+                with partial.open("rb") as stream:
+                    fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    partial.unlink()
+            elif is_old:
+                partial.unlink()

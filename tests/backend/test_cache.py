@@ -97,9 +97,31 @@ def test_a_read_only_cache_is_still_read(folder, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     assert is_made("a")
-    for owner, name in ((os, "utime"), (os, "unlink"), (Path, "write_bytes")):
+    for owner, name in ((os, "utime"), (os, "unlink"), (os, "open")):
         monkeypatch.setattr(owner, name, refuse)
     assert [is_made(key) for key in "abb"] == [False, True, True]
+
+
+def test_a_new_folder_is_private_whatever_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELAYQ_CACHE_DIR", str(tmp_path / "new"))
+    before = os.umask(0)
+    try:
+        assert is_made("a")
+    finally:
+        os.umask(before)
+    assert (tmp_path / "new").stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / "new" / name_of("a")).stat().st_mode & 0o022 == 0
+
+
+def test_a_file_that_others_could_have_written_is_not_run(folder, monkeypatch):
+    assert is_made("a")
+    (folder / name_of("a")).chmod(0o664)
+    assert [is_made("a"), is_made("a")] == [True, False]
+    if os.geteuid() == 0:  # whose files everyone trusts
+        os.chown(folder / name_of("a"), 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert is_made("a")
 
 
 def test_a_write_that_runs_out_of_room_leaves_nothing(folder):

@@ -33,7 +33,7 @@ def contents():
         ("inspect int8.rq --shape 1,3,8,8", r"--shape gives \(1, 3, 8, 8\)"),
         ("inspect int8.rq --shape z=1,1,8,8", "no input 'z', only"),
         ("export int8.rq -o a.tflite", "must end in"),
-        ("export int8.rq -o ./int8.rq", "is the model too"),
+        ("export int8.rq -o ./int8.rq", "is an input of this command too"),
         ("export int8.rq -o absent/a.dot", "no folder 'absent'"),
         (f"{QUANTIZE} bad.png --dump-profile a.yaml", r"bad\.png"),
         (f"{QUANTIZE} --skip nothing* --dump-profile a.yaml", r"nothing\*"),

@@ -2,12 +2,15 @@
 
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 
 import relayq
 from relayq.runtime import limits
 from relayq.runtime.files import atomic_write, read_bytes
+from support import REPOSITORY
 
 
 @pytest.mark.parametrize(
@@ -29,6 +32,28 @@ def test_links_and_permissions_survive(tmp_path):
         stream.write(b"new")
     assert (tmp_path / "a").read_bytes() == b"new"
     assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o600
+
+
+def test_a_private_file_is_so_whatever_it_replaces(tmp_path):
+    (tmp_path / "a").touch(0o644)
+    with atomic_write(tmp_path / "a", private=True):
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".*")} == {0o600}
+    assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o600
+
+
+def test_the_next_write_removes_what_a_killed_one_left_but_not_a_running_one(tmp_path):
+    dying = (
+        "import os, sys; from relayq.runtime.files import atomic_write\n"
+        "with atomic_write(sys.argv[1]) as s: s.write(b'new'); s.flush(); os._exit(1)"
+    )
+    with atomic_write(tmp_path / "running") as stream:
+        stream.write(b"new")
+        stream.flush()
+        subprocess.run([sys.executable, "-c", dying, tmp_path / "killed"], cwd=REPOSITORY)
+        assert len(list(tmp_path.iterdir())) == 2
+        with atomic_write(tmp_path / "next"):
+            pass
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["next", "running"]
 
 
 def test_a_pipe_is_written_not_replaced(tmp_path):

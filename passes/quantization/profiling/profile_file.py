@@ -21,12 +21,15 @@ from relayq.runtime.files import PathLike, as_path, atomic_write, quoted, read_b
 
 VERSION = 1
 _FORMAT = "relayq-profile"
-_SUFFIX = ".samples"
 _MAX_DEPTH = 8
 _HEADING = b"# To set a tensor's range by hand, change its [min, max] under `ranges`.\n"
 
 # The inputs of one call, and its results.
 Pair = tuple[tuple[Array, ...], tuple[Array, ...]]
+
+
+def samples_path(path: PathLike) -> Path:
+    return Path(f"{as_path(path)}.samples")
 
 
 def write(
@@ -46,7 +49,7 @@ def write(
         arrays |= {f"sums {number} {axis}": x for axis, x in statistics.channel_sums.items()}
     packed = io.BytesIO()
     np.savez(packed, **arrays)  # type: ignore[arg-type]
-    beside = Path(f"{as_path(path)}{_SUFFIX}")
+    beside = samples_path(path)
     document = {
         "format": _FORMAT,
         "version": VERSION,
@@ -59,7 +62,7 @@ def write(
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     text = yaml.dump(document, Dumper=dumper, default_flow_style=None, sort_keys=False, width=100)
     # Neither file is replaced until both are written.
-    with atomic_write(path) as stream, atomic_write(beside) as samples_stream:
+    with atomic_write(path) as stream, atomic_write(beside, private=True) as samples_stream:
         stream.write(_HEADING + text.encode())
         stream.flush()
         samples_stream.write(packed.getbuffer())
@@ -136,7 +139,7 @@ def _mapping(items: list[Any]) -> dict[str, Any]:
 
 def _arrays(path: Path, entry: Mapping[str, str]) -> dict[tuple[str, ...], Array]:
     """A profile that was renamed may have kept its samples' old name, or not."""
-    beside = Path(f"{path}{_SUFFIX}")
+    beside = samples_path(path)
     beside = beside if beside.exists() else path.with_name(entry["file"])
     contents = read_bytes(beside, "its samples")
     matches = hashlib.sha256(contents).hexdigest() == entry["sha256"]

@@ -69,6 +69,7 @@ def _summary(bundle: Bundle) -> str:
         f"{', '.join(bundle.features)}.",
         f"{bundle.code_size:,} bytes of code, {bundle.workspace_size:,} of workspace, {weights}.",
         *(f"  {side} {t.name}: {t.dtype}{list(t.shape)}" for side in sides for t in sides[side]),
+        *(f"{file} is your own, or changed, so it was left as it is." for file in bundle.kept),
         f"Next: make -C {shlex.quote(str(bundle.folder))} && {program} {' '.join(files)}",
     ]
     return "\n".join(map(printable, lines))

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import relayq
 from relayq.cli import inputs, models
-from relayq.cli.output import Result, check_outputs
+from relayq.cli.destinations import check_outputs
+from relayq.cli.output import Result
 from relayq.errors import Error
 from relayq.runtime.files import quoted
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     if args.output is not None and Path(args.output).suffix.lower() not in (".html", ".htm"):
         raise Error(f"the name {quoted(args.output)} must end in .html")
-    check_outputs(args.model, args.output)
+    check_outputs([args.output], [args.model, args.quantized])
     mod = models.load(args)
     qmod = models.load(argparse.Namespace(**vars(args) | {"model": args.quantized, "params": None}))
     report = relayq.compare(mod, None, qmod, inputs.load(args, qmod, minibatch=1))

@@ -10,7 +10,8 @@ import functools
 
 import relayq
 from relayq.cli import models
-from relayq.cli.output import Result, Writer, check_outputs, model_writer
+from relayq.cli.destinations import check_outputs
+from relayq.cli.output import Result, Writer, model_writer
 from relayq.runtime.files import quoted
 
 
@@ -45,6 +46,6 @@ def writer(args: argparse.Namespace) -> Writer:
 
 def run(args: argparse.Namespace) -> Result:
     write = writer(args)
-    check_outputs(args.model, args.output)
+    check_outputs([args.output], [args.model])
     write(models.load(args), args.output)
     return Result(f"Wrote {quoted(args.output)}.", {"output": args.output})

@@ -9,7 +9,8 @@ import argparse
 
 import relayq
 from relayq.cli import models
-from relayq.cli.output import Result, check_outputs
+from relayq.cli.destinations import check_outputs
+from relayq.cli.output import Result
 from relayq.cli.summary import summarize
 
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    check_outputs(args.model, args.dump_graph)
+    check_outputs([args.dump_graph], [args.model])
     mod = models.load(args)
     if args.dump_graph:
         relayq.export.to_dot(mod, args.dump_graph)

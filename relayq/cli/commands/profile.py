@@ -10,7 +10,8 @@ The file written beside the profile holds samples of your data.
 import argparse
 
 from relayq.cli import inputs, models, profiles
-from relayq.cli.output import Result, check_outputs
+from relayq.cli.destinations import check_outputs
+from relayq.cli.output import Result
 from relayq.runtime.files import quoted
 
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    check_outputs(args.model, args.output)
+    check_outputs(profiles.files([args.output]), [args.model, *profiles.files(args.load_profile)])
     mod = models.load(args)
     dataset = inputs.load(args, mod, minibatch=1)
     profiles.gather(args, mod, dataset).save(args.output)

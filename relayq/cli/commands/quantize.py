@@ -12,7 +12,8 @@ import os
 import relayq
 from relayq.cli import inputs, models, profiles, qconfig
 from relayq.cli.commands import export
-from relayq.cli.output import Result, check_outputs
+from relayq.cli.destinations import check_outputs
+from relayq.cli.output import Result
 from relayq.cli.summary import coverage, summarize
 from relayq.runtime.files import quoted
 
@@ -31,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     write = export.writer(args)
-    check_outputs(args.model, args.output, args.dump_profile, args.dump_graph)
+    outputs = [args.output, *profiles.files([args.dump_profile]), args.dump_graph]
+    check_outputs(outputs, [args.model, *profiles.files(args.load_profile)])
     with relayq.qconfig(**qconfig.options(args)):
         mod = models.load(args)
         dataset = inputs.load(args, mod, minibatch=1)

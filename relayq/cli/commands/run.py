@@ -14,7 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from relayq.cli import classes, inputs, models
-from relayq.cli.output import Result, check_outputs
+from relayq.cli.destinations import SIGNATURE, check_outputs, npy_header
+from relayq.cli.output import Result
 from relayq.data.dataset import Batch
 from relayq.errors import Error
 from relayq.ir import Array
@@ -36,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    check_outputs(args.model, args.output)
     mod = models.load(args)
     ranking = classes.Ranking(args, mod.main.outputs[0].shape)
     suffixes = (".npz", ".npy") if len(mod.main.outputs) == 1 else (".npz",)
@@ -44,10 +44,11 @@ def run(args: argparse.Namespace) -> Result:
         raise Error(f"the name {quoted(args.output)} must end in {' or '.join(suffixes)}")
     dataset = inputs.load(args, mod, minibatch=None)
     assert dataset is not None
+    check_outputs([args.output], [args.model, *dataset.files])
     model = models.build(mod, args)
     results, kept, kept_bytes = [], [], 0
     for batch in tqdm(dataset, "running", unit="batch", disable=None, leave=False):
-        for name, outputs in _by_sample(batch, model.run(batch), dataset.batched):
+        for name, outputs in _by_sample(batch, model.run(batch), dataset.outputs_batched):
             results.append(_facts(name, outputs, ranking))
             if args.output:
                 kept.append(outputs)
@@ -55,15 +56,14 @@ def run(args: argparse.Namespace) -> Result:
                 require_memory(2 * kept_bytes, "keeping every output")
     lines = [line for result in results for line in _lines(result)]
     if args.output:
-        _write(_gathered(kept, dataset.batched), args.output)
+        _write(_gathered(kept, dataset.batched or bool(dataset.pictures)), args.output)
         lines.append(f"Wrote {quoted(args.output)}.")
     return Result("\n".join(lines), {"results": results, "output": args.output})
 
 
 def _by_sample(batch: Batch, outputs: Outputs, batched: bool) -> Iterator[tuple[str, Outputs]]:
     """Outputs that do not have a row for each sample, as a detector's may not, stay together."""
-    rows = next(iter(batch.values())).shape[:1]
-    if batched and all(array.shape[:1] == rows for array in outputs.values()):
+    if batched:
         for row, name in enumerate(batch.samples):
             yield name, {key: array[row : row + 1] for key, array in outputs.items()}
     else:
@@ -111,10 +111,13 @@ def _write(arrays: Mapping[str, Array], path: str) -> None:
         if path.lower().endswith(".npy"):
             if len(arrays) > 1:
                 raise Error("the samples give outputs of different shapes; keep them in a .npz")
-            np.save(stream, next(iter(arrays.values())))
+            array = np.require(next(iter(arrays.values())), requirements="C")
+            stream.write(npy_header(array))
+            stream.write(array.reshape(-1).view(np.uint8).data)
             return
         # Not `np.savez`, whose own keywords could be the names of outputs.
         with zipfile.ZipFile(stream, "w") as archive:
+            archive.comment = SIGNATURE.encode()
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from relayq.errors import Error
 from relayq.export.bundle import tensors
+from relayq.export.bundle.folder import write_bundle
 from relayq.export.bundle.linking import link
 from relayq.export.bundle.planning import bind_shapes, plan
 from relayq.export.bundle.processor import architecture_of, isa_for
 from relayq.export.bundle.sources import Bundle, prefix_for, sources
 from relayq.ir import IRModule, verify
 from relayq.passes.bind import BindParams
-from relayq.runtime.files import PathLike, as_path, atomic_write, quoted
+from relayq.runtime.files import PathLike, as_path
 from relayq.runtime.limits import thread_count
 from relayq.runtime.shapes import Shapes
 
@@ -35,6 +34,8 @@ def to_bundle(
     params: Mapping[str, Any] | None = None,
 ) -> Bundle:
     """Write `NAME.o`, `NAME.h`, `NAME.weights.bin`, `main.c` and a `Makefile`.
+
+    The last two stay as they are if the user wrote or changed them.
 
     `shape` fixes the inputs' symbolic sizes, and `threads` is the most that a call can use.
     `integer_io` leaves quantizing the inputs and dequantizing the outputs to the caller.
@@ -64,18 +65,4 @@ def to_bundle(
     files[f"{name}.o"] = linked.object
     if not embed_weights:
         files[f"{name}.weights.bin"] = linked.weights
-    _write(path, files)
-    return bundle
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Nothing is replaced until all is written, so a full disk leaves no mix of two builds."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as problem:
-        raise Error(f"cannot make the folder {quoted(folder)}: {problem.strerror}") from None
-    with contextlib.ExitStack() as writes:
-        for name, data in files.items():
-            stream = writes.enter_context(atomic_write(folder / name))
-            stream.write(data)
-            stream.flush()
+    return dataclasses.replace(bundle, kept=write_bundle(path, name, files))

@@ -52,6 +52,7 @@ class Bundle:
     weights_size: int  # 0 if they are embedded
     workspace_size: int
     pool_size: int
+    kept: tuple[str, ...] = ()  # of main.c and Makefile, those that are the user's
 
 
 class _Template(string.Template):
