@@ -168,6 +168,6 @@ def _warn_if_interpreted(times: Sequence[StepTime]) -> None:
         worst = max(slow, key=lambda step: step.seconds)
         message = (
             f"{seconds / total:.0%} of the time goes to operators that have no compiled kernel, "
-            f"most of it to {worst.name}; model.profile(feed) lists them"
+            f"most of it to {printable(worst.name)}; model.profile(feed) lists them"
         )
         warnings.warn(message, PerformanceWarning, stacklevel=4)

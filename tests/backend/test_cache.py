@@ -14,6 +14,7 @@ import pytest
 from relayq import Error
 from relayq.backend import cache
 from support import REPOSITORY
+from support.bundles import require_tools
 from support.project import run_python
 
 JOB = """
@@ -194,8 +195,8 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     assert [is_made("a"), is_made("a")] == [True, True]
 
 
-@pytest.mark.skipif(not shutil.which("nm"), reason="needs binutils")
 def test_objects_need_nothing_from_python_or_numba(warm):
+    require_tools("nm")
     for path in warm.iterdir():
         listed = subprocess.check_output(["nm", "--undefined-only", path], text=True)
         assert set(listed.split()[1::2]) <= {"memcpy", "memset"}

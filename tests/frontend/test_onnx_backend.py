@@ -60,5 +60,5 @@ def test_onnxs_node_tests_pass_or_are_refused(target):
 def test_the_operator_table_is_current():
     _, table = onnx_suite.PAGE.read_text(encoding="utf-8").split(onnx_suite.MARKER)
     if onnx_suite.version() not in table:
-        pytest.skip(f"the table was not made with {onnx_suite.version()}")
+        pytest.skip(f"the table was not made with this version of onnx, {onnx_suite.version()}")
     assert table == onnx_suite.report(), "run `python -m support.onnx_suite` in tests/"

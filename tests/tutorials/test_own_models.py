@@ -1,7 +1,5 @@
 """The tutorials on PyTorch and ONNX models run as they are, and keep their accuracy."""
 
-from importlib.util import find_spec
-
 import pytest
 
 from support.project import run_python
@@ -10,8 +8,8 @@ pytestmark = pytest.mark.slow
 
 
 def run_tutorial(name, *packages):
-    if missing := [package for package in packages if find_spec(package) is None]:
-        pytest.skip(f"the tutorial needs {', '.join(missing)}")
+    for package in packages:
+        pytest.importorskip(package)
     return run_python(f"tutorials/{name}.py")
 
 
