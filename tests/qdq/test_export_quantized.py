@@ -5,10 +5,11 @@ import onnx
 import pytest
 
 import relayq
-from benchmarks import workloads
+from benchmarks import peers
 from relayq.runtime.features import host_features
-from support import qdq, run_onnxruntime, skip_if_unavailable, sqnr_db, zoo_model
+from support import qdq, sqnr_db
 from support.hard_cases import CASES
+from support.networks import Network
 from support.onnx_models import normal, op_names, parse_onnx
 
 FEEDS = qdq.samples(2, 3, 12, 12)
@@ -179,22 +180,19 @@ def test_a_simulation_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "minilm"])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "mobilenetv2", "minilm"])
 def test_reference_models(name, tmp_path):
-    with skip_if_unavailable():
-        feeds = workloads.load(name, samples=0).calibration[:12]
-    qmod, path = exported(zoo_model(name), feeds[:8], tmp_path)
+    network, path = Network(name, samples=8), tmp_path / "model.onnx"
+    qmod = network.quantized
+    relayq.export.to_onnx(qmod, path)
     assert qdq.scales(relayq.frontend.from_onnx(path)[0]) == qdq.scales(qmod)
     if name.startswith("resnet"):
-        assert_peers_run_it_in_integers(qmod, path, feeds[8:], "cpu")
+        assert_peers_run_it_in_integers(qmod, path, network.workload.evaluation[:4], "cpu")
         return
-    # Float kernels differ in their last bits, so the two round apart. Both must be as accurate.
-    ours = qdq.agreement(qmod, zoo_model(name), feeds[8:], "cpu")
-    exact, theirs = (
-        np.concatenate([next(iter(run_onnxruntime(file, feed).values())) for feed in feeds[8:]])
-        for file in (zoo_model(name), path)
-    )
-    assert sqnr_db(exact, theirs) >= ours - 1 > 20
+    # A code that rounds the other way changes many after it. Both must be as accurate.
+    ours = network.sqnr_db(network.int8_model)
+    theirs = network.sqnr_db(peers.onnxruntime_runner(path, threads=1))
+    assert theirs >= ours - 1 > (20 if name == "minilm" else 15)
 
 
 def test_equalized_layers_stay_integer_and_keep_their_source_scales(tmp_path):

@@ -127,6 +127,19 @@ def test_on_a_processor_without_vnni_only_signed_weights_saturate(tmp_path):
     assert below(25, "exported signed.npy") >= saturating
 
 
+@pytest.mark.parametrize("types", [("int8", "uint8"), ("uint8", "int8"), ("int8", "int8")])
+def test_a_convolution_of_two_computed_tensors_of_codes_is_exact(types, tmp_path):
+    text = f"""g ({types[0]}[1, 32, 4, 4] x, {types[1]}[8, 32, 3, 3] w) => (int32[] y) {{
+        y = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero_point)
+    }}"""
+    mod, params = relayq.frontend.from_onnx(parse_onnx(text, zero_point=np.array(9, types[0])))
+    relayq.export.to_onnx(mod, tmp_path / "model.onnx", params)
+    rng = np.random.default_rng(0)
+    feed = {x.name: rng.integers(0, 256, x.shape).astype(x.dtype) for x in mod.main.params}
+    ours = relayq.build(mod, params, target="reference")(**feed)
+    np.testing.assert_array_equal(run_onnxruntime(tmp_path / "model.onnx", feed)["y"], ours)
+
+
 @pytest.mark.parametrize(
     ("bits", "signed", "dtype"), [(8, False, "uint8"), (8, True, "int8"), (7, False, "int8")]
 )

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import relayq
-from support import qdq, run_onnxruntime, seeds
+from support import qdq, run_onnxruntime, seeds, sqnr_db
 from support.onnx_models import normal, one_node
 from support.quantizing import realized
 
@@ -93,6 +93,7 @@ def assert_exports(kind, attrs, spaces, path):
     # An average is often a tie between two codes, and either is right.
     assert qdq.agreement(qmod, path, feeds) >= (36 if kind == "AveragePool" else 45)
     assert qdq.scales(relayq.frontend.from_onnx(path)[0]) == qdq.scales(qmod)
+    return qmod, feeds
 
 
 @pytest.mark.parametrize("spaces", [[(5, 5)], [(5, 6)], [(5, 6), (8, 7)]], ids=str)
@@ -106,6 +107,19 @@ def test_hard_pools(kind, attrs, spaces, tmp_path):
 def test_random_windows(kind, seed, tmp_path):
     attrs, spaces = random_window(kind, np.random.default_rng([seed, KINDS.index(kind)]))
     assert_exports(kind, attrs, spaces[: 1 + seed % 2], tmp_path / "model.onnx")
+
+
+def test_padding_that_counts_in_an_average_is_zero_in_openvino_too(tmp_path):
+    attrs = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "count_include_pad": 1}
+    qmod, (feed, _) = assert_exports("AveragePool", attrs, [(5, 5)], tmp_path / "model.onnx")
+    theirs, _ = qdq.compile_with_openvino(tmp_path / "model.onnx")
+    assert sqnr_db(relayq.build(qmod, target="reference")(**feed), theirs(feed)[0]) >= 36
+
+
+def test_a_strided_projection_of_any_size_stays_integer(tmp_path):
+    attrs = {"kernel_shape": [1, 1], "strides": [2, 2], "auto_pad": "SAME_UPPER"}
+    assert_exports("Conv", attrs, [(5, 6), (8, 7)], tmp_path / "model.onnx")
+    assert qdq.onnxruntime_operators(tmp_path / "model.onnx")["QLinearConv"] == 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "int8"])

@@ -3,8 +3,8 @@
 from functools import cached_property
 
 import relayq
-from benchmarks import peers, workloads
-from benchmarks.contenders import Contenders, runner
+from benchmarks import peers, workloads, zoo
+from benchmarks.contenders import Contenders, KeptContenders, runner
 from benchmarks.scores import worst_sqnr_db
 from support import skip_if_unavailable, zoo_model
 
@@ -12,12 +12,19 @@ from support import skip_if_unavailable, zoo_model
 class Network(Contenders):
     """Imports, quantizes and builds when first asked, and once."""
 
-    def __init__(self, name, samples):
+    def __init__(self, name, samples, whole_outputs=True):
+        """Whole outputs include their padding, which the benchmark does not score."""
         with skip_if_unavailable():  # before the model, which takes longer to get
             loaded = workloads.load(name, samples=samples)
-        # Outputs are scored whole here, padding and all.
-        self.workload = workloads.Workload(loaded.calibration, loaded.evaluation)
+        whole = workloads.Workload(loaded.calibration, loaded.evaluation)
+        self.workload = whole if whole_outputs else loaded
         super().__init__(zoo_model(name), loaded.calibration)
+
+    @cached_property
+    def quantized(self):
+        """A reference model takes long, so all tests share one file until the code changes."""
+        maker = KeptContenders if self.source.stem in zoo.REFERENCE else Contenders
+        return maker(self.source, self.calibration).quantized
 
     @cached_property
     def float_model(self):

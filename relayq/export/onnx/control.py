@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import onnx
 
+from relayq.export.onnx import weights
 from relayq.export.onnx.graph import Graph, Step, Tensor
 from relayq.export.onnx.writer import OPSET, Writer, emits
 from relayq.ir import Function, Node
@@ -49,10 +50,22 @@ def unconverted(w: Writer, node: Node) -> Sequence[Tensor]:
     )
     operands = map(w.tensor, node.inputs)
     inputs = [next(operands) if name else None for name in proto.input]
+    if proto.op_type == "ConvInteger":  # operands of mixed signs could saturate
+        inputs = _all_unsigned(w, node, [*inputs, None, None])
     outputs = [Tensor(f"{node.label}/{proto.op_type}") if name else None for name in proto.output]
     attrs = {attribute.name: attribute for attribute in proto.attribute}
     w.graph.steps.append(Step(proto.op_type, inputs, outputs, attrs, node.origin))
     return list(filter(None, outputs))
+
+
+def _all_unsigned(w: Writer, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A ConvInteger's data and weight, then their zero points."""
+    result = list(inputs[:4])
+    for side in 0, 1:
+        if node.inputs[side].dtype == "int8":
+            result[side] = weights.unsigned(w, w.tensor(node.inputs[side]))
+            result[2 + side] = weights.unsigned(w, inputs[2 + side] or w.constant(0, "int8"))
+    return result
 
 
 def _signature(schema: onnx.defs.OpSchema) -> object:

@@ -48,16 +48,19 @@ def _with_overhang(axis: Axis, size: Dim) -> Axis:
 
 
 def _attributes(node: Node, axes: Sequence[Axis], dtype: str) -> dict[str, Any] | None:
-    """Those of ONNX's operator, if ONNX Runtime's float and integer kernels both take them."""
+    """Those of ONNX's operator, if the runtimes' float and integer kernels all get them right."""
     attrs, widths = windows.geometry(axes, windows.space_of(node))
     too_wide = any(pad >= axes[n % len(axes)].taps for n, pad in enumerate(attrs.get("pads", ())))
-    if widths or too_wide or len(axes) > 3 or dtype not in ("float32", "uint8", "int8"):
+    negative = "auto_pad" in attrs and any(axis.stride > axis.taps for axis in axes)
+    if widths or too_wide or negative or len(axes) > 3 or dtype not in ("float32", "uint8", "int8"):
         return None
     if node.op is ops.max_pool:  # a dilated window may miss the data altogether
         return None if attrs["dilations"] and any(attrs["pads"]) else attrs
     own = window_axes(**node.attrs)
     counts_padding = node.attrs["count_include_pad"] and any(a.before or a.after for a in own)
-    if attrs["dilations"] or (counts_padding and tuple(axes) != own):
+    # An overhang must not count with the padding, and OpenVINO pads codes with 0, not their zero.
+    miscounts = counts_padding and (tuple(axes) != own or node.attrs.get("zero_point"))
+    if attrs["dilations"] or miscounts:
         return None
     return {**attrs, "count_include_pad": int(counts_padding)}
 

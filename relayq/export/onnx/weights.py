@@ -23,7 +23,7 @@ def unsigned(w: Writer, weight: Tensor) -> Tensor:
 
     def shifted() -> Tensor:
         if weight.value is not None:
-            return Tensor(weight.hint, weight.value.view(np.uint8) ^ MIDDLE)
+            return Tensor(weight.hint, np.asarray(weight.value.view(np.uint8) ^ MIDDLE))
         return w.cast(w.op("Add", w.cast(weight, "int32"), np.int32(MIDDLE)), "uint8")
 
     result: Tensor = w.once(("unsigned", weight), shifted)

@@ -41,10 +41,10 @@ def geometry(axes: Sequence[Axis], space: Shape) -> tuple[dict[str, Any], Pairs 
     if all(isinstance(amount, int) for amount in _flat(pairs)):
         return {**attrs, "pads": _flat(pairs)}, None
     upper = list(map(_same_padding, axes, space))
-    # Runtimes get auto_pad wrong for a window with gaps in it, or with gaps after it.
-    has_gaps = any(axis.dilation > 1 or axis.stride > axis.taps for axis in axes)
+    # Runtimes get auto_pad wrong for a dilated window, and crop where it comes to less than -1.
+    misread = any(axis.dilation > 1 or axis.stride > axis.taps + 1 for axis in axes)
     for mode, same in (("SAME_UPPER", upper), ("SAME_LOWER", [pair[::-1] for pair in upper])):
-        if pairs == same and not has_gaps:
+        if pairs == same and not misread:
             return {**attrs, "auto_pad": mode}, None
     return attrs, [(0, 0), (0, 0), *pairs]
 
