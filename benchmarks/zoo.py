@@ -11,8 +11,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import platformdirs
-
 REPOSITORY = Path(__file__).resolve().parent.parent
 # Other people's models and data, which are not part of the repository.
 SHARED = REPOSITORY.parent / "shared"
@@ -44,10 +42,16 @@ def has_random_weights() -> bool:
 
 def folder() -> Path:
     """Holds the exported models and their quantized files."""
-    path = Path(os.environ.get("RELAYQ_ZOO") or platformdirs.user_cache_path("relayq-zoo"))
+    path = Path(os.environ.get("RELAYQ_ZOO") or _default_folder())
     path = path / "random" if has_random_weights() else path
     path.mkdir(parents=True, exist_ok=True)
     return path.resolve()
+
+
+def _default_folder() -> Path:
+    import platformdirs  # noqa: PLC0415 - only if it is needed
+
+    return platformdirs.user_cache_path("relayq-zoo")
 
 
 def model_path(name: str, data: Path = SHARED) -> Path:
@@ -62,7 +66,8 @@ def model_path(name: str, data: Path = SHARED) -> Path:
             raise Unavailable(f"{path} is absent, and exporting it needs `pip install '.[zoo]'`")
         # A process of its own keeps PyTorch's threads away from what is timed.
         command = [sys.executable, "-m", "benchmarks.export", name, str(path)]
-        subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.DEVNULL, check=True)
+        if subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.DEVNULL).returncode:
+            raise RuntimeError(f"cannot export {name}; with no hub, set RELAYQ_RANDOM_WEIGHTS=1")
     return path
 
 

@@ -10,6 +10,9 @@ import numpy as np
 
 from relayq.errors import Error
 
+# CUDA's default stream, as the driver, the CUDA array interface and DLPack all number it.
+DEFAULT_STREAM = 1
+
 
 @dataclasses.dataclass(frozen=True)
 class DeviceArray:
@@ -18,7 +21,7 @@ class DeviceArray:
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    owner: object
+    owner: Any
 
     @staticmethod
     def of(value: Any, name: str, dtype: np.dtype[Any]) -> DeviceArray | None:
@@ -46,6 +49,16 @@ class DeviceArray:
                 "use x.contiguous() in PyTorch or cupy.ascontiguousarray(x)"
             )
         return DeviceArray(interface["data"][0] or 0, shape, dtype, value)
+
+    def writing_stream(self) -> int:
+        """Once this stream's work so far has ended, the array is written."""
+        interface = self.owner.__cuda_array_interface__
+        if "stream" not in interface and hasattr(self.owner, "__dlpack__"):
+            try:  # PyTorch and JAX name no stream, but make one wait for theirs when asked
+                self.owner.__dlpack__(stream=DEFAULT_STREAM)
+            except (BufferError, RuntimeError, TypeError) as problem:
+                raise Error(f"cannot wait for an input on the GPU: {problem}") from None
+        return int(interface.get("stream") or DEFAULT_STREAM)
 
     @property
     def ndim(self) -> int:

@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,12 +47,13 @@ def test_prototypes_and_constants_are_those_of_the_header():
 def test_a_call_is_one_upload_one_graph_and_one_download(library):
     model = two_layers()
     model(X)
-    assert library.calls["cuLaunchKernelEx"] == 2
+    assert library.calls["cuGraphAddKernelNode_v2"] == 2
     library.calls.clear()
     np.testing.assert_array_equal(model(X + 1), 4 * X + 4)
-    work = {name: n for name, n in library.calls.items() if not name.startswith(("cuCtx", "cuStr"))}
+    work = {name: n for name, n in library.calls.items() if not re.match("cu(Ctx|Str|Thr)", name)}
     assert work == {"cuMemcpyHtoDAsync_v2": 1, "cuGraphLaunch": 1, "cuMemcpyDtoHAsync_v2": 1}
     assert not any(library.contexts.values())
+    assert not any(library.capture_modes.values())
 
 
 def test_a_model_gives_its_memory_and_graphs_back(library):
@@ -66,8 +69,8 @@ def test_a_model_gives_its_memory_and_graphs_back(library):
 def test_a_model_that_is_collected_during_a_recording_waits_its_turn(library, monkeypatch):
     gpu, doomed = cuda.find_gpu(), [two_layers()]
     doomed[0](X)
-    launch, held = gpu.launch, set(library.allocations)
-    monkeypatch.setattr(gpu, "launch", lambda step: (doomed.clear(), gc.collect(), launch(step)))
+    record, held = gpu.record, set(library.allocations)
+    monkeypatch.setattr(gpu, "record", lambda s: (doomed.clear(), gc.collect(), record(s))[-1])
     np.testing.assert_array_equal(two_layers()(X), 4 * X)
     assert held.isdisjoint(library.allocations)
 
@@ -79,20 +82,42 @@ def test_running_out_of_memory_is_an_error_and_the_model_goes_on(library):
     np.testing.assert_array_equal(model(X), 4 * X)
 
 
-def test_a_launch_that_fails_ends_the_recording(library, monkeypatch):
+def test_a_graph_that_cannot_be_made_is_given_back(library, monkeypatch):
     model = two_layers()
+    modules = set(library.objects)
     with monkeypatch.context() as patch:
-        patch.setattr(library, "cuLaunchKernelEx", lambda *_: 1)
+        patch.setattr(library, "cuGraphAddKernelNode_v2", lambda *_: 1)
         patch.setattr(library, "error", b"CUDA_ERROR_INVALID_VALUE")
-        with pytest.raises(relayq.Error, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID"):
+        with pytest.raises(relayq.Error, match="KernelNode_v2 failed with CUDA_ERROR_INVALID"):
             model(X)
+    assert set(library.objects) == modules
     np.testing.assert_array_equal(model(X), 4 * X)
 
 
-def test_work_on_other_streams_is_awaited_before_a_device_array_is_read(library):
-    two_layers()(DeviceInput(cuda.find_gpu(), X))
-    calls = list(library.calls)
-    assert calls.index("cuCtxSynchronize") < calls.index("cuGraphLaunch")
+def test_nothing_waits_for_the_whole_device_or_captures_a_stream():
+    assert [name for name in driver.PROTOTYPES if re.search("CtxSync|BeginCapture", name)] == []
+
+
+@pytest.mark.parametrize(("named", "awaited"), [(0x7F00_0000_0030,) * 2, (2, 2), (None, 1)])
+def test_the_stream_that_an_array_names_is_awaited_before_it_is_read(library, named, awaited):
+    model, x = two_layers(), DeviceInput(cuda.find_gpu(), X)
+    x.__cuda_array_interface__["stream"] = named
+    np.testing.assert_array_equal(model(x), 4 * X)
+    assert library.awaited == [awaited]
+
+
+def test_an_array_that_names_no_stream_is_awaited_through_dlpack(library):
+    x = DeviceInput(cuda.find_gpu(), X)
+    x.__dlpack__ = lambda stream: library.awaited.append(f"{stream} follows the writer")
+    two_layers()(x)
+    assert library.awaited == ["1 follows the writer", 1]
+
+
+def test_an_array_that_cannot_be_awaited_is_refused(library):
+    x = DeviceInput(cuda.find_gpu(), X)
+    x.__dlpack__ = mock.Mock(side_effect=BufferError("another device is current"))
+    with pytest.raises(relayq.Error, match=r"cannot wait.*another device"):
+        two_layers()(x)
 
 
 def test_an_input_on_another_gpu_is_refused(library):

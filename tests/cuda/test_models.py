@@ -84,16 +84,44 @@ def test_device_arrays_are_read_where_they_lie(gpu, monkeypatch):
     np.testing.assert_array_equal([model(first), model(second), model(first)], -values[[0, 1, 0]])
 
 
+def pytorch_with_cuda():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
 @pytest.mark.parametrize("gpu", ["hardware"], indirect=True)
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 def test_arrays_of_other_libraries(gpu, library):
-    module = pytest.importorskip(library)
-    if library == "torch" and not module.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+    module = pytorch_with_cuda() if library == "torch" else pytest.importorskip(library)
     x = draw(np.random.default_rng(0), (3, 8))
     on_gpu = module.asarray(x, **({"device": "cuda"} if library == "torch" else {}))
     model = relayq.build(module_of(-var("x", ("n", 8))), target="cuda")
     np.testing.assert_array_equal(model((on_gpu * 2)[1:]), -2 * x[1:])
+
+
+@pytest.mark.parametrize("gpu", ["hardware"], indirect=True)
+def test_a_tensor_that_a_side_stream_is_still_writing(gpu):
+    torch = pytorch_with_cuda()
+    model = relayq.build(module_of(-var("x", (3, 8))), target="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, busy = torch.zeros(3, 8, device="cuda"), torch.ones(8192, 8192, device="cuda")
+        model(x)
+        x += (busy @ busy)[:3, :8]
+        np.testing.assert_array_equal(model(x), np.full((3, 8), -8192))
+
+
+@pytest.mark.parametrize("gpu", ["hardware"], indirect=True)
+def test_a_call_leaves_the_capture_of_another_thread_whole(gpu):
+    torch = pytorch_with_cuda()
+    model = relayq.build(module_of(-var("x", (3, 8))), target="cuda")
+    x, graph = torch.ones(3, 8, device="cuda"), torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        doubled = x * 2
+        negated = pool.submit(model, x).result()
+    graph.replay()
+    np.testing.assert_array_equal(doubled.cpu().numpy(), -2 * negated)
 
 
 def test_a_device_batch_for_a_model_fixed_at_one_sample(gpu):

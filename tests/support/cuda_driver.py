@@ -7,6 +7,7 @@ refuses what the driver would, and leaves work waiting until the stream is synch
 import collections
 import ctypes
 import functools
+import graphlib
 import importlib.metadata
 import itertools
 import re
@@ -20,7 +21,7 @@ from relayq.kernels.cuda.simulated import Memory
 from support import ptx
 
 C_TYPES = {
-    **dict.fromkeys(["int", "CUdevice", "CUresult", "CUstreamCaptureMode"], ctypes.c_int),
+    **dict.fromkeys(["int", "CUdevice", "CUresult"], ctypes.c_int),
     **dict.fromkeys(
         ["CUdevice_attribute", "CUpointer_attribute", "CUfunction_attribute"], ctypes.c_int
     ),
@@ -28,11 +29,14 @@ C_TYPES = {
     "unsigned int": ctypes.c_uint,
 }
 WITHOUT_CONTEXT = ("cuInit", "cuGetError", "cuDevice", "cuCtxPush")
-WHILE_RECORDING = ("cuLaunchKernelEx", "cuStreamEndCapture", "cuGetErrorName")
+# These spoil another thread's capture, unless the calling thread has left the global mode.
+UNSAFE = ("cuMemAlloc", "cuMemFree", "cuStreamSynchronize", "cuModuleLoad")
 PROCESSORS = 2
 # For a block, on the card of each architecture that has least.
 SHARED_LIMITS = {(7, 5): 64 << 10, (8, 0): 99 << 10, (9, 0): 99 << 10}
 CONTEXT, STREAM = 0x7F00_0000_0010, 0x7F00_0000_0020
+KERNEL_NODE = struct.Struct("P7I4P")  # CUDA_KERNEL_NODE_PARAMS_v2
+Graph = collections.namedtuple("Graph", "nodes order")
 
 
 @functools.cache
@@ -51,7 +55,7 @@ def declared(symbol):
 
 
 def constant(name):
-    return int(re.search(rf"\b{name}\s*= (\w+)", header())[1], 0)
+    return int(re.search(rf"(?:\b{name}\s*=|#define {name}) (\w+)", header())[1], 0)
 
 
 class Refusal(Exception):
@@ -68,7 +72,8 @@ class FakeDriver:
         self.memory, self.free_bytes, self.input_ordinal = Memory(), 1 << 30, 0
         self.calls, self.error = collections.Counter(), b""
         self.allocations, self.objects = {}, {}
-        self.waiting, self.recording = [], None
+        self.waiting, self.awaited = [], []  # work on our stream; other libraries' streams
+        self.capture_modes = collections.defaultdict(int)
         self.handles = itertools.count(0x7F00_0000_1000, 16)
         self.contexts = collections.defaultdict(list)
 
@@ -79,7 +84,7 @@ class FakeDriver:
             self.calls[symbol] += 1
             try:
                 assert symbol.startswith(WITHOUT_CONTEXT) or self.contexts[threading.get_ident()]
-                assert self.recording is None or symbol in WHILE_RECORDING
+                assert not symbol.startswith(UNSAFE) or self.capture_modes[threading.get_ident()]
                 behaviour(self, *arguments)
             except Refusal as refusal:
                 self.error = str(refusal).encode()
@@ -98,7 +103,7 @@ class FakeDriver:
 
     def enqueue(self, stream, work):
         assert stream == STREAM
-        (self.waiting if self.recording is None else self.recording).append(work)
+        self.waiting.append(work)
 
     def _cuInit(self, flags):
         assert flags == 0
@@ -130,16 +135,18 @@ class FakeDriver:
     def _cuCtxPopCurrent(self, context):
         put(context, self.contexts[threading.get_ident()].pop())
 
-    def _cuCtxSynchronize(self):
-        while self.waiting:
-            self.waiting.pop(0)()
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        given, thread = ctypes.c_int.from_address(mode), threading.get_ident()
+        given.value, self.capture_modes[thread] = self.capture_modes[thread], given.value
 
     def _cuStreamCreate(self, stream, flags):
         put(stream, STREAM)
 
     def _cuStreamSynchronize(self, stream):
-        assert stream == STREAM
-        self._cuCtxSynchronize()
+        if stream != STREAM:
+            self.awaited.append(stream)
+        while stream == STREAM and self.waiting:
+            self.waiting.pop(0)()
 
     def _cuMemAlloc(self, pointer, nbytes):
         assert nbytes > 0
@@ -183,39 +190,56 @@ class FakeDriver:
         assert value <= SHARED_LIMITS[self.capability]
         self.objects[function].max_shared_bytes = value
 
-    def _cuLaunchKernelEx(self, config, function, parameters, extra):
-        fields = struct.unpack_from("7IPPI", ctypes.string_at(config, 56))
-        blocks, y, z, threads, height, depth, shared_bytes, stream, attributes, count = fields
-        assert blocks > 0 and (y, z, height, depth, extra) == (1, 1, 1, 1, None)
+    def work(self, function, sizes, parameters, extra):
+        blocks, y, z, threads, height, depth, shared_bytes = sizes
+        assert blocks > 0 and (y, z, height, depth) == (1, 1, 1, 1) and not extra
         kernel = self.objects[function]
-        assert count == kernel.awaits_inputs
-        if count:
-            early = constant("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION")
-            assert struct.unpack("i4xi", ctypes.string_at(attributes, 12)) == (early, 1)
         pointers = (ctypes.c_void_p * len(kernel.parameters)).from_address(parameters)
         words = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
-        self.enqueue(
-            stream, lambda: kernel.launch(self.memory, blocks, threads, shared_bytes, words)
+        return functools.partial(kernel.launch, self.memory, blocks, threads, shared_bytes, words)
+
+    def _cuLaunchKernel(self, function, *arguments):
+        *sizes, stream, parameters, extra = arguments
+        self.enqueue(stream, self.work(function, sizes, parameters, extra))
+
+    def _cuGraphCreate(self, graph, flags):
+        assert flags == 0
+        self.create(graph, Graph({}, graphlib.TopologicalSorter()))
+
+    def _cuGraphAddKernelNode(self, node, graph, dependencies, count, described):
+        function, *sizes, parameters, extra, kernel, context = KERNEL_NODE.unpack(
+            ctypes.string_at(described, KERNEL_NODE.size)
         )
+        assert not any((dependencies, count, kernel, context))
+        put(node, handle := next(self.handles))
+        self.objects[graph].nodes[handle] = function, self.work(function, sizes, parameters, extra)
+        self.objects[graph].order.add(handle)
 
-    def _cuStreamBeginCapture(self, stream, mode):
-        assert (stream, mode) == (STREAM, constant("CU_STREAM_CAPTURE_MODE_THREAD_LOCAL"))
-        self.recording = []
-
-    def _cuStreamEndCapture(self, stream, graph):
-        self.create(graph, self.recording)
-        self.recording = None
+    def _cuGraphAddDependencies(self, graph, sources, targets, edges, count):
+        source, target = (ctypes.c_void_p.from_address(nodes).value for nodes in (sources, targets))
+        kernel = self.objects[self.objects[graph].nodes[target][0]]
+        port = constant("CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC")
+        early = struct.pack("BxB5x", port, constant("CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC"))
+        assert count == 1
+        assert ctypes.string_at(edges, 8) == (early if kernel.awaits_inputs else bytes(8))
+        self.objects[graph].order.add(target, source)
 
     def _cuGraphInstantiateWithFlags(self, ready, graph, flags):
-        self.create(ready, tuple(self.objects[graph]))
+        (nodes, order), steps = self.objects[graph], []
+        order.prepare()
+        while order.is_active():
+            [node] = order.get_ready()  # two that were ready together would race
+            steps.append(nodes[node][1])
+            order.done(node)
+        self.create(ready, steps)
 
     def _cuGraphLaunch(self, ready, stream):
-        assert isinstance(self.objects[ready], tuple)
+        assert isinstance(self.objects[ready], list)
         for work in self.objects[ready]:
             self.enqueue(stream, work)
 
     def _cuGraphDestroy(self, graph):
-        assert isinstance(self.objects.pop(graph), list)
+        assert isinstance(self.objects.pop(graph), Graph)
 
     def _cuGraphExecDestroy(self, ready):
-        assert isinstance(self.objects.pop(ready), tuple)
+        assert isinstance(self.objects.pop(ready), list)

@@ -58,7 +58,7 @@ class Cuda:
         if not isinstance(array, DeviceArray):
             return array
         with self._gpu.session():
-            self._gpu.await_input(array.address)
+            self._gpu.await_input(array)
             return download(self._gpu, array.address, array.shape, array.dtype)
 
 

@@ -2,12 +2,12 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import re
 from pathlib import Path
 
 from relayq.backend import cache
+from relayq.backend.cuda import toolkit
 from relayq.kernels import cuda
 from relayq.kernels.cuda.kernel import Code
 
@@ -31,13 +31,14 @@ def cached_ptx(code: Code, architecture: Architecture) -> bytes:
 
 
 def _compile(code: Code, architecture: Architecture) -> str:
-    from numba.cuda import compile_ptx  # noqa: PLC0415 - from the extra
+    with toolkit.prepared():
+        from numba.cuda import compile_ptx  # noqa: PLC0415 - from the extra
 
-    from relayq.kernels.cuda.native import Native, record_type  # noqa: PLC0415
+        from relayq.kernels.cuda.native import Native, record_type  # noqa: PLC0415
 
-    m = Native(has_async_copies=architecture >= AMPERE, starts_early=architecture >= HOPPER)
-    signature, bounds = (record_type(code),), (code.threads, code.resident)
-    ptx: str = compile_ptx(code.source(m), signature, cc=architecture, launch_bounds=bounds)[0]
+        m = Native(has_async_copies=architecture >= AMPERE, starts_early=architecture >= HOPPER)
+        signature, bounds = (record_type(code),), (code.threads, code.resident)
+        ptx: str = compile_ptx(code.source(m), signature, cc=architecture, launch_bounds=bounds)[0]
     # Numba's name spells out the record's type; a short one reads better in a profiler.
     (entry,) = re.findall(r"\.entry (\S+)\(", ptx)
     return ptx.replace(entry, symbol_of(code, architecture))
@@ -45,12 +46,7 @@ def _compile(code: Code, architecture: Architecture) -> str:
 
 @functools.cache
 def _generator_digest() -> str:
-    tools = [
-        d
-        for name in ("numba-cuda", "nvidia-nvvm")
-        for d in importlib.metadata.distributions(name=name)
-    ]
-    digest = hashlib.sha256(f"{cache.generator_digest()} {[d.version for d in tools]}".encode())
+    digest = hashlib.sha256(f"{cache.generator_digest()} {toolkit.versions()}".encode())
     for path in (*sorted(Path(cuda.__path__[0]).glob("*.py")), Path(__file__)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

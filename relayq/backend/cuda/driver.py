@@ -1,15 +1,18 @@
 """A real GPU, through the CUDA driver's C interface.
 
 It works in the primary context, as CuPy, PyTorch and Numba do, so that their arrays are valid here.
+It never waits for the whole device and never captures a stream: in another thread, the one would
+break the other.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from relayq.backend.cuda import compiler
@@ -17,6 +20,7 @@ from relayq.backend.cuda.gpu import Command, Gpu, Resource
 from relayq.errors import Error
 from relayq.ir import Array
 from relayq.kernels.cuda.kernel import Card, Code
+from relayq.runtime.device_arrays import DeviceArray
 
 _Handle, _NewHandle, _Address = c_void_p, POINTER(c_void_p), c_uint64
 # Under the names that cuda.h maps them to. Each returns 0, or the number of an error.
@@ -29,7 +33,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuDevicePrimaryCtxRetain": (_NewHandle, c_int),
     "cuCtxPushCurrent_v2": (_Handle,),
     "cuCtxPopCurrent_v2": (_NewHandle,),
-    "cuCtxSynchronize": (),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
     "cuMemFree_v2": (_Address,),
     "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
@@ -39,11 +43,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuModuleLoadData": (_NewHandle, c_char_p),
     "cuModuleGetFunction": (_NewHandle, _Handle, c_char_p),
     "cuFuncSetAttribute": (_Handle, c_int, c_int),
-    "cuLaunchKernelEx": (c_void_p, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, c_void_p, c_void_p),
     "cuStreamCreate": (_NewHandle, c_uint),
     "cuStreamSynchronize": (_Handle,),
-    "cuStreamBeginCapture_v2": (_Handle, c_int),
-    "cuStreamEndCapture": (_Handle, _NewHandle),
+    "cuGraphCreate": (_NewHandle, c_uint),
+    "cuGraphAddKernelNode_v2": (_NewHandle, _Handle, c_void_p, c_size_t, c_void_p),
+    "cuGraphAddDependencies_v2": (_Handle, c_void_p, c_void_p, c_void_p, c_size_t),
     "cuGraphInstantiateWithFlags": (_NewHandle, _Handle, c_uint64),
     "cuGraphLaunch": (_Handle, _Handle),
     "cuGraphDestroy": (_Handle,),
@@ -53,7 +58,8 @@ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1
+CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = 1
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1
 CU_STREAM_NON_BLOCKING = 1
@@ -69,26 +75,33 @@ _ADVICE = {
 }
 
 
-class LaunchAttribute(ctypes.Structure):
-    """`CUlaunchAttribute`, whose value is a union of 64 bytes."""
-
-    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
-
-
-class LaunchConfig(ctypes.Structure):
-    """`CUlaunchConfig`."""
+class KernelNode(ctypes.Structure):
+    """`CUDA_KERNEL_NODE_PARAMS_v2`."""
 
     _fields_ = (
+        ("kernel", _Handle),
         ("blocks", c_uint * 3),
         ("threads", c_uint * 3),
         ("shared_bytes", c_uint),
-        ("stream", _Handle),
-        ("attributes", POINTER(LaunchAttribute)),
-        ("attribute_count", c_uint),
+        ("parameters", POINTER(c_void_p)),
+        ("unused", c_void_p * 3),
     )
 
 
-_START_EARLY = LaunchAttribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+class Edge(ctypes.Structure):
+    """`CUgraphEdgeData`. With zeros, a kernel starts when the one before it has ended."""
+
+    _fields_ = (
+        ("from_port", c_ubyte),
+        ("to_port", c_ubyte),
+        ("kind", c_ubyte),
+        ("reserved", c_ubyte * 5),
+    )
+
+
+_START_EARLY = Edge(
+    from_port=CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, kind=CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+)
 
 
 def open_library() -> Any:
@@ -141,9 +154,13 @@ class Driver(Gpu):
     @contextlib.contextmanager
     def _selected(self) -> Iterator[None]:
         self._call("cuCtxPushCurrent_v2", self._context)
+        # In the default mode, allocating or waiting here would spoil another thread's capture.
+        mode = ctypes.byref(c_int(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        self._library.cuThreadExchangeStreamCaptureMode(mode)
         try:
             yield
         finally:
+            self._library.cuThreadExchangeStreamCaptureMode(mode)
             self._library.cuCtxPopCurrent_v2(ctypes.byref(c_void_p()))
 
     def load(self, code: Code) -> str:
@@ -179,44 +196,51 @@ class Driver(Gpu):
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self._stream)
 
-    def await_input(self, address: int) -> None:
+    def await_input(self, array: DeviceArray) -> None:
         ordinal = c_int()
-        if address:
+        if array.address:
             attribute = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-            self._call("cuPointerGetAttribute", ctypes.byref(ordinal), attribute, address)
+            self._call("cuPointerGetAttribute", ctypes.byref(ordinal), attribute, array.address)
         if ordinal.value != 0:
             raise Error(
                 f"an input is on GPU {ordinal.value} but models run on GPU 0; "
                 "move it, or choose the GPU with CUDA_VISIBLE_DEVICES"
             )
-        # PyTorch does not say which stream writes an array, so wait for all of them.
-        self._call("cuCtxSynchronize")
+        self._call("cuStreamSynchronize", array.writing_stream())
 
     def launch(self, command: Command) -> None:
+        with self._node(command) as node:
+            sizes = *node.blocks, *node.threads, node.shared_bytes
+            self._call("cuLaunchKernel", node.kernel, *sizes, self._stream, node.parameters, None)
+
+    def record(self, commands: Sequence[Command]) -> Resource:
+        graph = self._get("cuGraphCreate", 0)
+        try:
+            nodes = [self._add_node(graph, command) for command in commands]
+            edge = _START_EARLY if self.architecture >= compiler.HOPPER else Edge()
+            for before, after in itertools.pairwise(map(c_void_p, nodes)):
+                self._call(
+                    "cuGraphAddDependencies_v2", graph, *map(ctypes.byref, (before, after, edge)), 1
+                )
+            ready = self._get("cuGraphInstantiateWithFlags", graph, 0)
+        finally:
+            self._library.cuGraphDestroy(graph)
+        return Resource(self, ready, lambda handle: self._call("cuGraphExecDestroy", handle))
+
+    def _add_node(self, graph: int, command: Command) -> int:
+        with self._node(command) as node:
+            return self._get("cuGraphAddKernelNode_v2", graph, None, 0, ctypes.byref(node))
+
+    @contextlib.contextmanager
+    def _node(self, command: Command) -> Iterator[KernelNode]:
+        """It points to words that last for the block. The driver copies them."""
         # Numba makes each word of a kernel's record a parameter of its own.
         count = len(command.words)
         words = (ctypes.c_int64 * count)(*command.words)
         parameters = (c_void_p * count)(*(ctypes.addressof(words) + 8 * i for i in range(count)))
         kernel, code = self._kernels[command.symbol]
         sizes = (command.blocks, 1, 1), (code.threads, 1, 1), code.shared_bytes
-        attributes = ctypes.pointer(_START_EARLY), self.architecture >= compiler.HOPPER
-        config = LaunchConfig(*sizes, self._stream, *attributes)
-        self._call("cuLaunchKernelEx", ctypes.byref(config), kernel, parameters, None)
-
-    def record(self, commands: Sequence[Command]) -> Resource:
-        graph = c_void_p()
-        self._call("cuStreamBeginCapture_v2", self._stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            try:
-                for command in commands:
-                    self.launch(command)
-            finally:  # a stream that is left recording runs nothing
-                self._call("cuStreamEndCapture", self._stream, ctypes.byref(graph))
-            ready = self._get("cuGraphInstantiateWithFlags", graph, 0)
-        finally:
-            if graph:
-                self._call("cuGraphDestroy", graph)
-        return Resource(self, ready, lambda handle: self._call("cuGraphExecDestroy", handle))
+        yield KernelNode(kernel, *sizes, parameters)
 
     def replay(self, graph: Resource) -> None:
         self._call("cuGraphLaunch", graph.handle, self._stream)

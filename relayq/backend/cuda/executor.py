@@ -86,7 +86,7 @@ class Linked:
         if not isinstance(array, DeviceArray):
             self._gpu.upload(slot, array)
         elif array.nbytes:
-            self._gpu.await_input(array.address)
+            self._gpu.await_input(array)
             if array.address % CHUNK == 0:
                 return array.address
             self._gpu.copy(slot, array.address, array.nbytes)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from relayq.errors import Error
 from relayq.ir import Array
 from relayq.kernels.cuda.kernel import Card, Code
+from relayq.runtime.device_arrays import DeviceArray
 
 
 class Command(NamedTuple):
@@ -86,7 +87,7 @@ class Gpu(abc.ABC):
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
 
     @abc.abstractmethod
-    def await_input(self, address: int) -> None:
+    def await_input(self, array: DeviceArray) -> None:
         """Wait until another library has finished writing its array."""
 
     @abc.abstractmethod

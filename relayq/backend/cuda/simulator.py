@@ -12,6 +12,7 @@ from relayq.ir import Array
 from relayq.kernels.common.numba_internals import simulate
 from relayq.kernels.cuda.kernel import Card, Code
 from relayq.kernels.cuda.simulated import Memory, Simulated
+from relayq.runtime.device_arrays import DeviceArray
 
 # So few that a small layer takes every tiling.
 PROCESSORS = 2
@@ -57,7 +58,7 @@ class Simulator(Gpu):
         for command in self._graphs[graph.handle]:
             self.launch(command)
 
-    def await_input(self, address: int) -> None:
+    def await_input(self, array: DeviceArray) -> None:
         self.synchronize()
 
     def synchronize(self) -> None:
