@@ -23,6 +23,7 @@ from support.kernels import module_of, var
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::relayq.AccuracyWarning"),  # the weights may be random
     pytest.mark.skipif(not compiler.is_installed(), reason="needs the cuda extra"),
 ]
 CARDS = {compiler.TURING: "sm_75", compiler.AMPERE: "sm_80", compiler.HOPPER: "sm_90"}
