@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_check RESULTS.md
 
 It needs no network and no install of relayq. Each step is a process of its own, so a fault or a
-hang on the GPU costs only that step. The exit status is 0 if every step passed.
+hang on the GPU costs only that step. The exit status is 0 unless a step failed or was cut.
 """
 
 import argparse
@@ -43,6 +43,7 @@ class Steps:
 
     def __init__(self, results: TextIO, environment: dict[str, str]) -> None:
         self.unfinished: list[str] = []
+        self.skipping: list[str] = []
         self._results = results
         self._environment = environment
         self._writing = threading.Lock()
@@ -61,6 +62,8 @@ class Steps:
     def note(self, title: str, outcome: str, printed: str) -> None:
         if outcome != "passed":
             self.unfinished.append(f"{title}: {outcome}")
+        elif re.search(r"^skipped\b", printed, re.IGNORECASE | re.MULTILINE):
+            self.skipping.append(f"{title}: skipped, in part or whole")
         listing = f"\n\n````\n{printed.strip()}\n````" if printed.strip() else ""
         self.write(f"## {title}: {outcome}{listing}")
 
@@ -164,9 +167,9 @@ def main() -> int:
             run_tests(steps, deadline, f"{way} and ({args.k})" if args.k else way)
             # The aim is set on ResNet-50, so that is the last to be cut.
             run_benchmark(steps, start + seconds, sorted(zoo.REFERENCE, key="resnet50".__ne__))
-        problems = "\n".join(f"- {line}" for line in steps.unfinished)
-        steps.write(f"## Summary\n\n{problems or 'Every step passed.'}")
-    return int(bool(problems))
+        remarks = "\n".join(f"- {line}" for line in steps.unfinished + steps.skipping)
+        steps.write(f"## Summary\n\n{remarks or 'Every step passed.'}")
+    return int(bool(steps.unfinished))
 
 
 if __name__ == "__main__":

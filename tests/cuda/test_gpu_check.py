@@ -60,3 +60,4 @@ def test_a_rehearsal_runs_the_tests_and_then_the_benchmark(tmp_path):
     titles = ["A first kernel", "Tests, part 1 of 1", *(f"Benchmark of {name}" for name in models)]
     assert list(outcomes(text).items()) == [(title, "passed") for title in titles], text
     assert status == 0 and "1 passed" in text
+    assert re.findall(r"(?m)^- (.*) \(.*: skipped", text) == titles[2:]
