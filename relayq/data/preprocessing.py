@@ -22,9 +22,9 @@ _CHANNELS = (1, 3, 4)
 _NO_RANGE = (
     "the model does not say which values black and white have. The usual choices are "
     "--image-mode 0to1 --mean 0.485,0.456,0.406 --stddev 0.229,0.224,0.225 (torchvision, timm); "
-    "--image-mode 0to1 (YOLO, digits); --image-mode neg1to1 (ViT, TensorFlow's MobileNet); and "
-    "--image-mode 0to255 (a model that scales them itself). Give one, in Python as image_mode, "
-    "mean and stddev, or put the model's preprocessor_config.json beside it"
+    "--image-mode 0to1 (Ultralytics' YOLO, digits); --image-mode neg1to1 (ViT, TensorFlow's "
+    "MobileNet); and --image-mode 0to255 (a model that scales them itself). Give one, in Python as "
+    "image_mode, mean and stddev, or put the model's preprocessor_config.json beside it"
 )
 
 
