@@ -61,9 +61,10 @@ def squeeze(call: Call, x: Node, axes: Node | None = None) -> Node:
         "names no axes, so it would remove one more than it did at import; give it its axes, or "
         "import the model with fixed sizes for this call, with `shape=`"
     )
-    conditions = [call.condition(size, "not_equal", 1, problem) for size in x.shape if size != 1]
+    free = (size for size in x.shape if not isinstance(size, int))
+    conditions = [call.condition(size, "not_equal", 1, problem) for size in free]
     name = call.proto.output[0]
-    if call.scope.is_only_reshaped(name):
+    if conditions and call.scope.is_only_reshaped(name):
         call.scope.rank_conditions[name] = conditions
     else:
         for condition in conditions:
