@@ -16,6 +16,8 @@ def inner_anchor(body: Function) -> Node | None:
 def _fused_type(*inputs: TensorType, body: Function) -> Type:
     require(inputs == tuple(param.type for param in body.params), "its body takes other types")
     require(len(body.outputs) == 1, "its body must have one output")
+    attrs = (attr for node in body.nodes for attr in node.attrs.values())
+    require(not any(isinstance(attr, Function) for attr in attrs), "its body holds a function")
     return body.outputs[0].type
 
 

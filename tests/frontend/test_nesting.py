@@ -112,3 +112,11 @@ def test_text_and_files_nest_up_to_the_limit(tmp_path):
     assert model(True, np.float32([-1, 2])).tolist() == [0, 2]
     with pytest.raises(relayq.Error, match="nest over 40 deep"):
         relayq.parse(nested_text(MAX_NESTING + 1))
+
+
+def test_a_kernel_within_a_kernel_is_refused():
+    text = "(%x: float32[2]) { return nn.relu(%x) }"
+    for _ in range(2):
+        text = f"(%x: float32[2]) {{ return fused(%x, body=fn{text}) }}"
+    with pytest.raises(relayq.Error, match="its body holds a function"):
+        relayq.parse(f"def @main{text}")

@@ -69,7 +69,8 @@ def _integer_count(*operands: Node) -> Node:
     rises = ops.less(const(0, "int64"), delta)
     low, high = ops.where(rises, start, limit), ops.where(rises, limit, start)
     distance, stride = (compose.cast(x, "uint64") for x in (high - low, ops.absolute(delta)))
-    return ops.where(ops.less(low, high), (distance - 1) / stride + 1, const(0, "uint64"))
+    count = compose.cast((distance - 1) / stride, "int64") + 1
+    return ops.where(ops.less(low, high), count, const(0, "int64"))
 
 
 @converts("EyeLike")
