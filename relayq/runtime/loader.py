@@ -73,5 +73,5 @@ def _linker(llvm: Any) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink keeps an object's sections together. LLVM's older linker may put constants further
-    # from their code than an instruction reaches, and then aborts the process.
-    return system.keep_forever(llvm.create_lljit_compiler(use_jit_link=True))
+    # from their code than an instruction reaches, and then aborts; but Windows has only that one.
+    return system.keep_forever(llvm.create_lljit_compiler(use_jit_link=not system.IS_WINDOWS))

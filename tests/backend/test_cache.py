@@ -3,7 +3,6 @@
 import concurrent.futures
 import errno
 import os
-import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,6 +15,7 @@ from relayq.backend import cache
 from support import REPOSITORY
 from support.bundles import require_tools
 from support.project import run_python
+from support.systems import on_posix
 
 JOB = """
 import sys, relayq
@@ -103,6 +103,7 @@ def test_a_read_only_cache_is_still_read(folder, monkeypatch):
     assert [is_made(key) for key in "abb"] == [False, True, True]
 
 
+@on_posix
 def test_a_new_folder_is_private_whatever_the_umask(tmp_path, monkeypatch):
     monkeypatch.setenv("RELAYQ_CACHE_DIR", str(tmp_path / "new"))
     before = os.umask(0)
@@ -114,6 +115,7 @@ def test_a_new_folder_is_private_whatever_the_umask(tmp_path, monkeypatch):
     assert (tmp_path / "new" / name_of("a")).stat().st_mode & 0o022 == 0
 
 
+@on_posix
 def test_a_file_that_others_could_have_written_is_not_run(folder, monkeypatch):
     assert is_made("a")
     (folder / name_of("a")).chmod(0o664)
@@ -125,7 +127,9 @@ def test_a_file_that_others_could_have_written_is_not_run(folder, monkeypatch):
     assert is_made("a")
 
 
+@on_posix
 def test_a_write_that_runs_out_of_room_leaves_nothing(folder):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import faulthandler
-import resource
 import signal
 
 import numpy as np
@@ -14,6 +13,7 @@ from relayq.runtime.program import Address, Storage
 from support.guards import GuardedCpu, guard_pages
 from support.kernels import module_of, var, weights_for
 from support.service import exit_code_in_child
+from support.systems import on_posix
 
 
 def two_layers():
@@ -39,6 +39,7 @@ def run_shifted(monkeypatch, storage, shift):
 
     def run():
         faulthandler.disable()
+        resource = pytest.importorskip("resource")
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         model(np.ones((3, 8)))
 
@@ -52,5 +53,6 @@ def run_shifted(monkeypatch, storage, shift):
 @pytest.mark.parametrize(
     ("shift", "outcome"), [(0, 0), (1, -signal.SIGSEGV), (-1, -signal.SIGSEGV)]
 )
+@on_posix
 def test_one_byte_outside_is_a_crash(monkeypatch, storage, shift, outcome):
     assert run_shifted(monkeypatch, storage, shift) == outcome

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 import struct
+import sys
 import sysconfig
 from types import SimpleNamespace
 from unittest import mock
@@ -90,7 +91,7 @@ def test_code_for_apple_silicon_has_the_dot_product_and_leaves_x18_alone(on_maco
     assert re.search(r"\bx19\b", text) and not re.search(r"\b[xw]18\b", text)
 
 
-@pytest.mark.skipif(system.IS_MACOS, reason="every other test links them here")
+@pytest.mark.skipif(sys.platform != "linux", reason="this borrows Linux's JITLink")
 def test_llvms_linker_takes_the_objects_for_apple_silicon(on_macos):
     llvm.initialize_native_target()
     linker = llvm.create_lljit_compiler(use_jit_link=True)

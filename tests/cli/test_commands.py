@@ -12,6 +12,7 @@ from support import run_onnxruntime, shared_path, sqnr_db
 from support.files import digits_data, noise, quantized_digits, taking, write_picture
 from support.onnx_models import parse_onnx
 from support.project import run_python
+from support.systems import on_linux
 
 PICTURES = "--data digits --image-mode 0to1"
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -98,7 +99,7 @@ def test_run(cli, digits, flags):
     expected = relayq.build(quantized_digits())(digits)
     np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-4)
     assert [result["sample"] for result in facts["results"]] == [
-        f"digits/{i}.png" for i in range(10)
+        str(Path(f"digits/{i}.png")) for i in range(10)
     ]
     tops = [result["top"] for result in facts["results"]]
     assert [[entry["index"] for entry in top] for top in tops] == (-expected).argsort()[
@@ -161,6 +162,7 @@ def test_the_outputs_of_one_half_are_the_data_of_the_other(cli, digits):
 
 
 @pytest.mark.parametrize("shape", ["2,3", "middle=2,3"])
+@on_linux
 def test_the_part_between_operators_that_have_no_kernel_is_bundled(cli, shape):
     text = """g (float[n, 3] x) => (best) {
         middle, order = TopK(x, k)

@@ -10,6 +10,7 @@ import relayq
 from relayq.cli import build_parser
 from support import REPOSITORY
 from support.files import taking
+from support.systems import on_posix
 
 COMMANDS = ["bench", "export", "inspect", "profile", "quantize", "run"]
 QUANTIZE = "quantize float.onnx -o int8.rq --image-mode 0to1 --data digits"
@@ -79,6 +80,7 @@ def test_bad_usage(cli, words, message):
     assert message in cli.fails(words, status=2)
 
 
+@on_posix
 def test_names_and_labels_stay_text(cli):
     name = "x\x1b[2J\x9b\u202e%s{0}"
     shown = "x\\x1b[2J\\x9b\\u202e%s{0}"

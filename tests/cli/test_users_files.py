@@ -9,6 +9,7 @@ import pytest
 
 import relayq
 from support.files import taking
+from support.systems import on_linux
 
 DATA = "--data digits --image-mode 0to1"
 WRITERS = {
@@ -60,6 +61,7 @@ def test_an_input_is_not_replaced_though_relayq_wrote_it(cli, digits):
     assert np.load("y.npy").tolist() == np.load("y.npy", "r").tolist() == [[2, 2, 2]] * 2
 
 
+@on_linux
 def test_a_bundle_leaves_the_users_program_and_files(cli):
     relayq.save(taking(x=(1, 3)), "a.rq")
     Path("Makefile").write_text("my own")

@@ -11,6 +11,7 @@ import relayq
 from relayq.runtime import limits
 from relayq.runtime.files import atomic_write, read_bytes
 from support import REPOSITORY
+from support.systems import on_posix
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,7 @@ def test_a_failure_leaves_the_old_file_and_no_other(tmp_path, failure, raised):
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"old")]
 
 
+@on_posix
 def test_links_and_permissions_survive(tmp_path):
     (tmp_path / "a").touch(0o600)
     (tmp_path / "link").symlink_to("a")
@@ -34,6 +36,7 @@ def test_links_and_permissions_survive(tmp_path):
     assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o600
 
 
+@on_posix
 def test_a_private_file_is_so_whatever_it_replaces(tmp_path):
     (tmp_path / "a").touch(0o644)
     with atomic_write(tmp_path / "a", private=True):
@@ -41,6 +44,7 @@ def test_a_private_file_is_so_whatever_it_replaces(tmp_path):
     assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o600
 
 
+@on_posix
 def test_the_next_write_removes_what_a_killed_one_left_but_not_a_running_one(tmp_path):
     dying = (
         "import os, sys; from relayq.runtime.files import atomic_write\n"
@@ -56,6 +60,7 @@ def test_the_next_write_removes_what_a_killed_one_left_but_not_a_running_one(tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["next", "running"]
 
 
+@on_posix
 def test_a_pipe_is_written_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
@@ -67,7 +72,8 @@ def test_a_pipe_is_written_not_replaced(tmp_path):
 
 @pytest.mark.parametrize("name", ["absent/a", ""])
 def test_an_impossible_path_is_named(tmp_path, name):
-    with pytest.raises(relayq.Error, match=f"cannot write.*{name}"), atomic_write(tmp_path / name):
+    named = "cannot write.*" + name.replace("/", ".+")
+    with pytest.raises(relayq.Error, match=named), atomic_write(tmp_path / name):
         pass
 
 

@@ -27,7 +27,7 @@ def test_a_folder_is_read_whole_and_in_order(folder):
 
 def test_a_glob_ignores_the_case_of_the_suffix(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    assert list(map(str, data.find_files("**/[bc]*.jpg")))[-2:] == NAMES[1:]
+    assert [path.as_posix() for path in data.find_files("**/[bc]*.jpg")][-2:] == NAMES[1:]
     assert list(map(str, data.find_files("*.png"))) == NAMES[:1]
 
 

@@ -53,29 +53,28 @@ def clone_without_links(request, tmp_path):
     return clone
 
 
-def built(clone, hook):
-    """The wheel that one of the build back end's hooks makes."""
-    pytest.importorskip("setuptools", "77")
-    script = f"from setuptools import build_meta; build_meta.{hook}('dist')"
-    run(sys.executable, "-c", script, cwd=clone, PYTHONPATH="")
-    [path] = clone.glob("dist/*.whl")
-    return zipfile.ZipFile(path)
+def pip(clone, *arguments):
+    run(sys.executable, "-m", "pip", *arguments, "--no-deps", cwd=clone, PYTHONPATH="")
 
 
 def installed_sources():
     return {f"{package.replace('.', '/')}/{path.name}" for path, package in source_files().items()}
 
 
+@pytest.mark.slow
 def test_an_editable_install_needs_no_links(clone_without_links, tmp_path):
-    built(clone_without_links, "build_editable").extractall(tmp_path / "site")
+    pip(clone_without_links, "install", "--editable", ".", "--target", tmp_path / "site")
     # With `-S`, no other install of relayq can supply what this one lacks.
     command = sys.executable, "-S", "-c", IMPORT_EDITABLE, *site.getsitepackages()
     printed = run(*command, cwd=tmp_path, PYTHONPATH="")
     assert printed.split() == ["clone"] * 3
 
 
+@pytest.mark.slow
 def test_a_wheel_needs_no_links(clone_without_links):
-    names = built(clone_without_links, "build_wheel").namelist()
+    pip(clone_without_links, "wheel", ".")
+    with zipfile.ZipFile(next(clone_without_links.glob("*.whl"))) as archive:
+        names = archive.namelist()
     others = {name for name in names if not re.search(r"\.dist-info/|/templates/", name)}
     assert others == {*installed_sources(), "relayq/py.typed"}
 

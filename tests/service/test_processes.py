@@ -15,6 +15,7 @@ from relayq.ir import function
 from relayq.runtime.executor import POOL
 from support.project import run_python
 from support.service import PATIENCE_SECONDS, exit_code_in_child, images, small_network
+from support.systems import on_posix
 
 NETWORK = small_network(("n", 3, 64, 64))
 X = images(2)
@@ -69,6 +70,7 @@ def beside(action):
     [lambda: cache.COMPILING, lambda: compiled._plans_lock, lambda: POOL._in_use],
     ids=["compiling", "plans", "pool"],
 )
+@on_posix
 def test_fork_while_another_thread_holds_a_lock(child_works, lock):
     def hold(inside, stop):
         with lock():
@@ -79,6 +81,7 @@ def test_fork_while_another_thread_holds_a_lock(child_works, lock):
         assert child_works()
 
 
+@on_posix
 def test_fork_while_another_thread_is_in_a_call(child_works, model, expected):
     def call(inside, stop):
         while not stop.is_set():
@@ -89,6 +92,7 @@ def test_fork_while_another_thread_is_in_a_call(child_works, model, expected):
         assert all(child_works() for _ in range(5))
 
 
+@on_posix
 def test_fork_while_another_thread_walks_a_graph(child_works, monkeypatch):
     unseen, walk = relayq.Function(NETWORK.main.params, NETWORK.main.outputs), function.walk
 
@@ -107,6 +111,7 @@ def test_fork_while_another_thread_walks_a_graph(child_works, monkeypatch):
 
 
 @pytest.mark.slow
+@on_posix
 def test_fork_while_another_thread_imports_numba_and_compiles(tmp_path):
     job = """
 import multiprocessing, sys, threading, time, relayq

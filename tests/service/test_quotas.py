@@ -5,7 +5,9 @@ import os
 import pytest
 
 from relayq.runtime.limits import usable_cores, usable_memory
+from support.systems import on_linux
 
+pytestmark = on_linux
 CORES = 64
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
 

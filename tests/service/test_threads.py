@@ -14,6 +14,7 @@ from relayq.backend import compiled
 from relayq.runtime import executor, threads
 from support.kernels import module_of, var
 from support.service import images, small_network, wait_until
+from support.systems import on_linux
 
 NETWORK = small_network(("n", 3, 64, 64))
 BATCHES = [images(1 + seed % 3, seed) for seed in range(8)]
@@ -70,6 +71,7 @@ def test_a_bad_index_fails_only_the_call_that_gave_it():
         assert list(callers.map(succeeds, [4, 5] * 40)) == [True, False] * 40
 
 
+@on_linux
 def test_idle_workers_use_no_processor_time(pool):
     relayq.build(NETWORK, threads=3)(BATCHES[0])
     clocks = [time.pthread_getcpuclockid(worker.ident) for worker in pool._workers]
@@ -103,6 +105,7 @@ def test_a_call_goes_on_when_no_thread_can_be_started(pool, expected, monkeypatc
 
 
 @pytest.mark.parametrize(("count", "workers"), [(None, 0), (8, 7)])
+@on_linux
 def test_workers_keep_to_the_affinity(pool, expected, count, workers):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
