@@ -37,6 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--params", metavar="FILE", help="MXNet's weights (default: the NAME-*.params beside it)"
     )
+    group.add_argument(
+        "--allow-code",
+        action="store_true",
+        help="let a .pt2 file that you trust run code, as its pickles do",
+    )
     for side, verb in ("inputs", "start"), ("outputs", "end"):
         group.add_argument(
             f"--cut-{side}",
@@ -64,13 +69,13 @@ def load(args: argparse.Namespace) -> IRModule:
     shapes = dict(args.shape)
     new_inputs = [None, *args.cut_inputs] if args.cut_inputs else []
     after_cut = {name: shapes.pop(name) for name in new_inputs if name in shapes}
-    mod = _read(as_path(args.model), args.params, shapes)
+    mod = _read(as_path(args.model), args.params, shapes, args.allow_code)
     if args.cut_inputs or args.cut_outputs:
         mod = relayq.cut(mod, args.cut_inputs, args.cut_outputs)
     return _with_shapes(mod, after_cut)
 
 
-def _read(path: Path, weights: str | None, shapes: Shapes) -> IRModule:
+def _read(path: Path, weights: str | None, shapes: Shapes, allow_code: bool) -> IRModule:
     suffix = path.suffix.lower()
     if suffix in (".json", ".params"):
         mod, params = _from_mxnet(path, weights, shapes)
@@ -85,7 +90,7 @@ def _read(path: Path, weights: str | None, shapes: Shapes) -> IRModule:
     if suffix == ".rq":
         return _with_shapes(relayq.load(path), shapes)
     if suffix == ".pt2":
-        mod, params = relayq.frontend.from_pytorch(path)
+        mod, params = relayq.frontend.from_pytorch(path, allow_code=allow_code)
     elif None in shapes:
         mod, params = relayq.frontend.from_onnx(path)
     else:

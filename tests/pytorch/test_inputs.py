@@ -85,24 +85,6 @@ def test_the_batch_is_fixed_where_the_trace_would_not_hold_for_others(body):
 
 
 @pytest.mark.parametrize(
-    ("module", "condition"),
-    [
-        (function(lambda x: x * 2 if x.shape[1] > 9 else x), r"sequence <= 9 \(.*test_inputs"),
-        (nn.AdaptiveAvgPool2d(4), r"Mod\(sequence, 4\)"),
-    ],
-)
-def test_a_branch_on_a_size_that_was_asked_to_be_dynamic_is_reported(module, condition):
-    with pytest.warns(relayq.AccuracyWarning, match=condition):
-        from_pytorch(module, torch.randn(2, 8, 8), dynamic_shapes=SEQUENCES)
-
-
-def test_bounds_that_settle_a_branch_need_no_warning():
-    module = function(lambda x: x * 2 if x.shape[1] > 9 else x + 1)
-    imported = from_pytorch(module, torch.randn(2, 8), dynamic_shapes=({1: Dim("n", max=9)},))
-    assert_matches(imported, module, torch.randn(2, 5))
-
-
-@pytest.mark.parametrize(
     "make",
     [
         lambda: nn.LSTM(6, 8, 2, bias=False, dropout=0.5),

@@ -1,6 +1,5 @@
 """The PyTorch front end. PyTorch is loaded by the first call, not by this import."""
 
-import os
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,7 +10,7 @@ _REQUIRED = ("torch", "onnxscript")
 
 
 def from_pytorch(
-    module: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None
+    module: Any, example_inputs: Any = None, *, dynamic_shapes: Any = None, allow_code: bool = False
 ) -> tuple[IRModule, dict[str, Array]]:
     """Import an `nn.Module`, an `ExportedProgram` or a `.pt2` file as a module and its weights.
 
@@ -20,6 +19,10 @@ def from_pytorch(
 
     `dynamic_shapes` is that of `torch.export`, and takes names too: `{"x": {0: "batch"}}`.
     Without it, the first axis is dynamic where the module allows that; `{}` fixes every size.
+    The model refuses sizes outside a `Dim`'s bounds, and any that the trace does not hold for.
+
+    A file is read as data. `allow_code` lets it run code, as a pickle does: use that only for a
+    file that is refused without it, and that you trust.
     """
     if missing := [name for name in _REQUIRED if find_spec(name) is None]:
         raise Error(f"from_pytorch needs {' and '.join(missing)}: pip install 'relayq[pytorch]'")
@@ -32,5 +35,4 @@ def from_pytorch(
             "an exported program has its inputs and shapes already: leave out example_inputs and "
             "dynamic_shapes, or pass the nn.Module itself"
         )
-    is_path = isinstance(module, str | os.PathLike)
-    return sources.import_program(sources.load(module) if is_path else module)
+    return sources.import_program(module, allow_code)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from relayq.errors import Error
+from relayq.frontend.pytorch import internals
 
 # The keys and indices that lead to a tensor.
 Path = tuple[str | int, ...]
@@ -24,11 +24,11 @@ class Arguments:
         declared = {name: v for name, v in bound.arguments.items() if not _collects(bound, name)}
         self.by_name = {**declared, **bound.kwargs}
         self._bound = bound
-        self._leaves, self._structure = pytree.tree_flatten(self.by_name)
+        self._leaves, self._structure = internals.tree_flatten(self.by_name)
         found = [(path, leaf) for path, leaf in _leaves(self.by_name) if torch.is_tensor(leaf)]
         self.paths = [path for path, _ in found]
-        self.tensors = [_as_example(tensor) for _, tensor in found]
         self.names = _input_names(self.paths)
+        self.tensors = list(map(_as_example, self.names, (tensor for _, tensor in found)))
         if not self.tensors:
             raise Error("example_inputs holds no tensor; pass what you would call the module with")
 
@@ -36,7 +36,7 @@ class Arguments:
         """The same call, with other tensors."""
         given = iter(tensors)
         leaves = [next(given) if torch.is_tensor(leaf) else leaf for leaf in self._leaves]
-        values = pytree.tree_unflatten(leaves, self._structure)
+        values = internals.tree_unflatten(leaves, self._structure)
         bound = inspect.BoundArguments(self._bound.signature, values)
         return module(*bound.args, **{name: values[name] for name in self._bound.kwargs})
 
@@ -55,7 +55,7 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: Sequence[Any]) -> dict[str, Any]:
         for (a, a_axis), (b, b_axis) in self.equal_axes:
-            torch._check(tensors[a].shape[a_axis] == tensors[b].shape[b_axis])
+            internals.check(tensors[a].shape[a_axis] == tensors[b].shape[b_axis])
         results = named_results(self.arguments.call(self.module, tensors))
         return {name: value for name, value in results if torch.is_tensor(value)}
 
@@ -73,7 +73,7 @@ def named_results(result: Any) -> list[tuple[str, Any]]:
 
 
 def _leaves(tree: Any) -> Iterator[tuple[Path, Any]]:
-    for keys, leaf in pytree.tree_leaves_with_path(tree):
+    for keys, leaf in internals.tree_leaves_with_path(tree):
         # Each kind of key has one field: an index, a dict's key or an attribute's name.
         yield tuple(dataclasses.astuple(key)[0] for key in keys), leaf
 
@@ -86,7 +86,7 @@ def _opened(result: Any) -> Any:
             leaf = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
         return _opened(dict(leaf)) if isinstance(leaf, Mapping) else leaf
 
-    return pytree.tree_map(opened, result)
+    return internals.tree_map(opened, result)
 
 
 def _joined(path: Path) -> str:
@@ -124,12 +124,14 @@ def _collects(bound: inspect.BoundArguments, name: str) -> bool:
 
 def _plain(value: Any) -> Any:
     """With a dict for a tokenizer's result, and tensors for NumPy's arrays."""
-    if isinstance(value, Mapping) and pytree.tree_is_leaf(value):
+    if isinstance(value, Mapping) and internals.tree_is_leaf(value):
         value = dict(value)
-    return pytree.tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), value)
+    return internals.tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), value)
 
 
-def _as_example(tensor: Any) -> Any:
+def _as_example(name: str, tensor: Any) -> Any:
     """A copy of its own: one tensor given twice would be traced as one input."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Error(f"the input {name!r} is sparse, nested or quantized: pass a plain tensor")
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)

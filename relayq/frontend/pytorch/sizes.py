@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.export import Dim
 
 from relayq.errors import Error, suggest
+from relayq.frontend.pytorch import internals
 from relayq.frontend.pytorch.arguments import Arguments
 
 BATCH = "batch"
@@ -15,6 +17,7 @@ BATCH = "batch"
 class Axis(NamedTuple):
     hint: Any  # what `torch.export` is told
     name: str | None
+    formula: Any = None  # SymPy's, such as `2*d`, in the names of the caller's `Dim`s
 
 
 Axes = Mapping[int, Axis]
@@ -82,11 +85,13 @@ def _axes(entry: Any, rank: int) -> Axes:
 def _axis(size: Any) -> Axis:
     """`DYNAMIC` lets the module bound a size, where a bare `Dim` would demand the exact bound."""
     if isinstance(size, str):
-        return Axis(Dim.DYNAMIC, size)
+        return Axis(Dim.DYNAMIC, size, sympy.Symbol(size))
     if isinstance(size, Dim):
         upper = size.max if isinstance(size.max, int) else None
         name = size.__name__
-        return Axis(Dim.DYNAMIC(min=size.min, max=upper), name if name.isidentifier() else None)
+        root, derive = internals.derivation(size)
+        hint, formula = Dim.DYNAMIC(min=size.min, max=upper), derive(sympy.Symbol(root.__name__))
+        return Axis(hint, name if name.isidentifier() else None, formula)
     if isinstance(size, type(Dim.AUTO)):
         return Axis(size, None)
     raise TypeError(f"a size is a name, a torch.export.Dim or None, not {size!r}")
@@ -110,9 +115,17 @@ def traced_inputs(program: Any) -> dict[str, Any]:
     return {name: v for name, v in values.items() if name in names and torch.is_tensor(v)}
 
 
+def dynamic_size(program: Any) -> Any:
+    """Any one of the inputs' dynamic sizes, which all belong to one trace, or None."""
+    found = (size for tensor in traced_inputs(program).values() for size in tensor.shape)
+    return next((size for size in found if not isinstance(size, int)), None)
+
+
 def input_shapes(program: Any, names: Sequence[str], axes: Sequence[Axes]) -> list[list[int | str]]:
     """Each input's shape, with a readable name for every size that is still dynamic."""
-    shapes = [list(map(_expression, value.shape)) for value in traced_inputs(program).values()]
+    shapes = [
+        list(map(internals.expression, value.shape)) for value in traced_inputs(program).values()
+    ]
     symbols = symbol_names(program, axes)
     for name, shape in zip(names, shapes, strict=True):
         for index, size in enumerate(shape):
@@ -122,20 +135,13 @@ def input_shapes(program: Any, names: Sequence[str], axes: Sequence[Axes]) -> li
     return [[symbols.get(size, size) for size in shape] for shape in shapes]
 
 
-def _expression(size: Any) -> Any:
-    """A number, or SymPy's expression, after all that tracing has learnt of the size."""
-    if isinstance(size, int):
-        return size
-    return int(size.node.expr) if size.node.expr.is_number else size.node.expr
-
-
 def declared_axes(program: Any, axes: Sequence[Axes]) -> dict[Any, Axis]:
     """What the caller said of each size that is still dynamic."""
     return {
         size: axis
         for value, entry in zip(traced_inputs(program).values(), axes, strict=False)
         for index, axis in entry.items()
-        if not isinstance(size := _expression(value.shape[index]), int)
+        if not isinstance(size := internals.expression(value.shape[index]), int)
     }
 
 

@@ -1,83 +1,67 @@
 """What `from_pytorch` takes: a live module, an exported program or its file."""
 
+import contextlib
 import copy
 import os
-import warnings
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import OptimizedModule
 
-from relayq.errors import AccuracyWarning, Error
-from relayq.frontend.pytorch import sizes
+from relayq.errors import Error
+from relayq.frontend.pytorch import archives, internals, sizes
 from relayq.frontend.pytorch.arguments import Arguments, Flattened
-from relayq.frontend.pytorch.assumptions import Assumption, find_assumptions
+from relayq.frontend.pytorch.assumptions import find_conditions
+from relayq.frontend.pytorch.branches import idle_guards
 from relayq.frontend.pytorch.conversion import Imported, convert
 from relayq.frontend.pytorch.tracing import explained, tracing
-from relayq.runtime.files import open_input, quoted
+from relayq.ir import Condition, Node, check_conditions
+
+# A batch is left dynamic if the trace holds at these sizes: every small one, and some large ones.
+_BATCHES = (*range(1, 66), 127, 128, 255, 256, 1023, 1024, 4095, 4096)
 
 
 def is_exported(source: Any) -> bool:
     return isinstance(source, torch.export.ExportedProgram | str | os.PathLike)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    where = quoted(path)
-    with open_input(path, "the model") as file:
-        try:
-            members = zipfile.ZipFile(file).namelist()
-        except (ValueError, zipfile.BadZipFile):
-            members = []
-        if not any(name.endswith(("archive_format", "_program.json")) for name in members):
-            raise Error(
-                f"{where} is truncated, or was not written by torch.export.save; for a "
-                "checkpoint, load it into its nn.Module and pass that with example inputs"
-            )
-        file.seek(0)
-        with tracing(), explained(f"PyTorch cannot load {where}"):
-            return torch.export.load(file)
-
-
-def import_program(program: Any) -> Imported:
+def import_program(source: Any, allow_code: bool) -> Imported:
     with tracing():
-        return convert(program)
+        if isinstance(source, str | os.PathLike):
+            program, guard_texts = archives.load(source, allow_code)
+        else:
+            program, guard_texts = source, internals.guard_texts(source)
+        if (size := sizes.dynamic_size(program)) is not None:
+            internals.mend_derived_sizes(size)
+        imported = convert(program)
+        return _guarded(imported, find_conditions(program, _inputs(imported), (), guard_texts))
 
 
 def import_module(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:
-    # These wrappers add a level to every name, and nothing to the meaning.
-    while isinstance(module, torch.nn.DataParallel | OptimizedModule):
-        module = module._orig_mod if isinstance(module, OptimizedModule) else module.module
+    module = internals.unwrapped(module)
     _require_traceable(module)
     arguments = Arguments(module, example_inputs)
     flattened = Flattened(_for_inference(module), arguments)
     if dynamic_shapes is None:
         return _with_free_batch(flattened)
-    imported, assumptions = _trace(flattened, sizes.requested(arguments, dynamic_shapes))
-    if branches := [str(assumption) for assumption in assumptions if assumption.is_branch]:
-        message = (
-            f"the trace of this module holds only where {'; '.join(branches[:3])}. Other sizes "
-            "take the same branch: fix the size, or bound it with torch.export.Dim"
-        )
-        warnings.warn(message, AccuracyWarning, stacklevel=3)
-    return imported
+    return _guarded(*_trace(flattened, sizes.requested(arguments, dynamic_shapes)))
 
 
 def _with_free_batch(flattened: Flattened) -> Imported:
     """Nobody asked for a dynamic batch, so any doubt about it settles for the example's size."""
     tensors = flattened.arguments.tensors
-    if any(axes := sizes.batch_axes(tensors)):
-        try:
-            imported, assumptions = _trace(flattened, axes)
-            if not any(assumption.limits_batch for assumption in assumptions):
-                return imported
-        except Error:
-            pass
+    axes = sizes.batch_axes(tensors)
+    if example := [len(tensor) for tensor, entry in zip(tensors, axes, strict=True) if entry]:
+        with contextlib.suppress(Error):
+            imported, conditions = _trace(flattened, axes)
+            check_conditions(imported[0].main.conditions, {sizes.BATCH: example[0]})
+            for batch in (example[0], *_BATCHES):
+                check_conditions(conditions, {sizes.BATCH: batch})
+            return _guarded(imported, conditions)
     return _trace(flattened, [{} for _ in tensors])[0]
 
 
-def _trace(flattened: Flattened, axes: Sequence[sizes.Axes]) -> tuple[Imported, list[Assumption]]:
+def _trace(flattened: Flattened, axes: Sequence[sizes.Axes]) -> tuple[Imported, list[Condition]]:
     flattened.equal_axes = sizes.with_one_name(axes)
     hints = [{index: axis.hint for index, axis in entry.items()} for entry in axes]
     # Some operators take a short cut for a batch of one, which would not hold for others.
@@ -85,11 +69,26 @@ def _trace(flattened: Flattened, axes: Sequence[sizes.Axes]) -> tuple[Imported, 
         torch.cat([tensor, tensor]) if 0 in entry and len(tensor) == 1 else tensor
         for tensor, entry in zip(flattened.arguments.tensors, axes, strict=True)
     ]
+
+    def trace() -> Any:
+        return torch.export.export(flattened, (examples,), dynamic_shapes=(hints,))
+
     with tracing():
         with explained(f"torch.export cannot trace {type(flattened.module).__name__}"):
-            program = torch.export.export(flattened, (examples,), dynamic_shapes=(hints,))
+            program = trace()
+        idle = idle_guards(program, trace)
         imported = convert(program, flattened.arguments.names, axes, root=Flattened.ROOT)
-        return imported, find_assumptions(program, axes)
+        return imported, find_conditions(program, _inputs(imported), axes, idle=idle)
+
+
+def _inputs(imported: Imported) -> list[Node]:
+    mod, params = imported
+    return [node for node in mod.main.params if node.label not in params]
+
+
+def _guarded(imported: Imported, conditions: Sequence[Condition]) -> Imported:
+    mod, params = imported
+    return mod.with_main(mod.main.with_conditions([*conditions, *mod.main.conditions])), params
 
 
 def _require_traceable(module: Any) -> None:

@@ -10,14 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.fx.experimental._config as symbolic_shapes
-from torch._decomp import global_decomposition_table
 from torch.nn.utils.rnn import PackedSequence
 
 from relayq.errors import Error
+from relayq.frontend.pytorch import internals
 
 # The settings below are global, as are those of `torch.export` itself.
 _LOCK = threading.RLock()
@@ -28,9 +26,9 @@ _INTERNAL = (Path(torch.__file__).parent, Path(__file__).parent, Path(inspect.ge
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    # Otherwise a size of 1 in the example is fixed, and any other is taken not to be 1.
-    one_is_a_size = symbolic_shapes.patch(backed_size_oblivious=True)
-    with _LOCK, _quiet(), _recurrent_layers_whole(), torch.no_grad(), one_is_a_size:
+    recurrent = [getattr(torch.ops.aten, name).input for name in _RECURRENT]
+    layers_whole = internals.shapes_from(_recurrent_shapes, recurrent)
+    with _LOCK, _quiet(), layers_whole, torch.no_grad(), internals.one_is_a_size():
         yield
 
 
@@ -46,24 +44,11 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-@contextmanager
-def _recurrent_layers_whole() -> Iterator[None]:
+def _recurrent_shapes(data: Any, state: Any, *options: Any) -> tuple[Any, ...]:
     """PyTorch finds an LSTM's shapes by unrolling it, which fixes the sequence length.
 
     The exporter keeps these operators whole, so their shapes are all that it needs.
     """
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    with ExitStack() as stack:
-        for op in (getattr(torch.ops.aten, name).input for name in _RECURRENT):
-            decompositions = global_decomposition_table["post_autograd"]
-            stack.enter_context(mock.patch.dict(decompositions, {op: _recurrent_shapes}))
-            stack.enter_context(mock.patch.dict(op.py_kernels, {composite: _recurrent_shapes}))
-            op._dispatch_cache.clear()
-            stack.callback(op._dispatch_cache.clear)
-        yield
-
-
-def _recurrent_shapes(data: Any, state: Any, *options: Any) -> tuple[Any, ...]:
     *_, bidirectional, _batch_first = options
     states = list(state) if isinstance(state, Sequence) else [state]
     if states[0].shape[2] != states[-1].shape[2]:
