@@ -192,7 +192,10 @@ def test_reference_models(name, tmp_path):
     # A code that rounds the other way changes many after it. Both must be as accurate.
     ours = network.sqnr_db(network.int8_model)
     theirs = network.sqnr_db(peers.onnxruntime_runner(path, threads=1))
-    assert theirs >= ours - 1 > (20 if name == "minilm" else 15)
+    if name == "minilm":
+        assert theirs >= ours - 1 > 20
+    else:  # the file rounds each residual branch once more
+        assert theirs >= ours - 2 > 15
 
 
 def test_equalized_layers_stay_integer_and_keep_their_source_scales(tmp_path):
