@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from relayq.ir import Array, Attrs, Node, Op
 from relayq.kernels.common.epilogue import Epilogue, Operand
+from relayq.ops.formats import PRECISIONS
 from relayq.ops.fusion import fused, inner_anchor
 from relayq.runtime.program import Address, Argument
 from relayq.runtime.views import ConstantPool, View
@@ -82,7 +83,7 @@ class Kernel:
     @property
     def description(self) -> str:
         dtype = self.anchor.inputs[0].dtype
-        return f"{type(self).__name__.lower()} {'int8' if dtype == 'uint8' else dtype}"
+        return f"{type(self).__name__.lower()} {PRECISIONS.get(dtype, dtype)}"
 
     @property
     def codes(self) -> Sequence[Code]:
@@ -124,7 +125,7 @@ def anchor_of(node: Node) -> Node | None:
 
 def has_fixed_weights(layer: Node) -> bool:
     data, weights = layer.inputs
-    return weights.is_const and weights.value.size > 0 and data.dtype in ("float32", "uint8")
+    return weights.is_const and weights.value.size > 0 and data.dtype in ("float32", *PRECISIONS)
 
 
 def is_pointwise(conv: Node) -> bool:

@@ -24,7 +24,7 @@ from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.leftovers import Leftovers
-from relayq.kernels.cpu.packing import join_groups, pack_panels
+from relayq.kernels.cpu.packing import for_input, join_groups, pack_panels
 from relayq.kernels.cpu.routes import Routes, Tiling
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
@@ -49,15 +49,16 @@ class _Windowed(Kernel):
         weights = self.anchor.inputs[1].value
         flat = weights.reshape(*weights.shape[:2], -1)
         joined = join_groups(flat, self.anchor.attrs["groups"], self.isa.lanes)
+        dtype, zero_point = self.anchor.inputs[0].dtype, self.anchor.attrs.get("zero_point", 0)
+        joined, self._zero_point = for_input(joined, dtype, zero_point, self.isa)
         return joined.reshape(*joined.shape[:2], *weights.shape[2:], joined.shape[-1])
 
     def _choose_code(self, weights: Array, pixels: Dim | None = None) -> None:
         data = self.anchor.inputs[0]
         self._groups, self._columns = weights.shape[:2]
         self._depth_bytes = weights.shape[-1] * weights.itemsize
-        self._zero_point = self.anchor.attrs.get("zero_point", 0)
         # Pad with the zero point: it is the code for 0.0.
-        padding = np.full(weights.shape[2:], self._zero_point, data.dtype)
+        padding = np.full(weights.shape[2:], self.anchor.attrs.get("zero_point", 0), data.dtype)
         self._padding = self.constants.add(padding).address
         height, vectors = gemm.tile_shape(self._columns, data.dtype, self.isa, pixels)
         ragged = self._columns % (vectors * self.isa.lanes) > 0

@@ -14,7 +14,7 @@ from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.packing import pack_panels
+from relayq.kernels.cpu.packing import for_input, pack_panels
 from relayq.ops import qnn
 
 
@@ -29,12 +29,13 @@ class Dense(Kernel):
 
     def prepare(self) -> None:
         data, weights = self.anchor.inputs[0], self.anchor.inputs[1].value
+        zero_point = self.anchor.attrs.get("zero_point", 0)
+        weights, zero_point = for_input(weights, data.dtype, zero_point, self.isa)
         columns, depth = weights.shape[:2]
         height, vectors = gemm.tile_shape(columns, data.dtype, self.isa)
         width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
         code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
-        zero_point = self.anchor.attrs.get("zero_point", 0)
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
         kept = gemm.keep_panels(code, panels, self._depth_bytes, self.isa, self.constants)
         self.code, self._weights, self._leftovers = kept

@@ -24,7 +24,7 @@ from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.packing import pack_depthwise
+from relayq.kernels.cpu.packing import for_input, pack_depthwise
 from relayq.ops import qnn
 from relayq.ops.windows import Axis, window_axes
 from relayq.runtime.views import View
@@ -97,7 +97,7 @@ class DepthwiseCode:
         count: Value | None,
     ) -> list[Value]:
         lanes, size, (height, width) = v.isa.lanes, bytes_of(self.dtype), self.window
-        is_integer = self.dtype == "uint8"
+        is_integer = self.dtype != "float32"
         sums, depth = "int32" if is_integer else "float32", DOT_BYTES // bytes_of(self.weight_dtype)
         dot = v.isa.dot_halves if self.weight_dtype == "int16" else v.isa.dot
         words = -(-height // depth)
@@ -121,11 +121,11 @@ class DepthwiseCode:
 
 
 def _as_words(rows: Sequence[Value], depth: int) -> Value:
-    """Rows of bytes, one in each of a word's `depth` parts. Other parts meet zero weights."""
+    """Rows of codes, one in each of a word's `depth` parts. Other parts meet zero weights."""
     if len(rows) == 1:
         return rows[0].cast("int32")
     if depth == 2:
-        return rows[0].cast("int32") | rows[1].cast("int32") << 16
+        return rows[0].unsigned().cast("int32") | rows[1].cast("int32") << 16
     return interleave([*rows, rows[-1], rows[-1]][:DOT_BYTES]).view("int32")
 
 
@@ -148,6 +148,7 @@ class Depthwise(Kernel):
         zero_point, lanes = self.anchor.attrs.get("zero_point", 0), self.isa.lanes
         self._padding = self.constants.add(np.full(len(weights), zero_point, data.dtype))
         planes = weights.reshape(-1, y.taps, x.taps)
+        planes, zero_point = for_input(planes, data.dtype, zero_point, self.isa)
         if planes.dtype == np.int8:
             planes = planes.astype(self.isa.depthwise_weights)
         self._weights = self.constants.add(pack_depthwise(planes, self.isa, zero_point))

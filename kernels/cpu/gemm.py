@@ -1,4 +1,4 @@
-"""The register tile behind convolution, dense layers and matrix products, in int8 and float32."""
+"""The register tile behind convolution, dense layers and matrix products, in every format."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ class _Gemm:
         self.v = v
         self.code = code
         self.width = code.vectors * v.isa.lanes
-        self.sums = "int32" if code.dtype == "uint8" else "float32"
+        self.sums = "float32" if code.dtype == "float32" else "int32"
+        self.dot = v.isa.dot_halves if code.dtype == "int16" else v.isa.dot
         self.piece = v.arguments(Grid).piece(v)
         self.panels = v.arguments(Panels)
         self.inputs = v.arguments(Strided)
@@ -124,7 +125,7 @@ class _Gemm:
         self, totals: list[list[Variable]], run: Run, weights: Variable, panel: Panel
     ) -> None:
         v, spare = self.v, self.code.spare_bytes
-        whole, dot = run.nbytes - spare, v.isa.dot_small_bytes if self.leftovers else v.isa.dot
+        whole, dot = run.nbytes - spare, v.isa.dot_small_bytes if self.leftovers else self.dot
 
         def step(k: Value) -> None:
             vectors = self._next_weights(weights, panel)
@@ -144,7 +145,7 @@ class _Gemm:
         if spare:
             vectors = self._next_weights(weights, panel)
             for row, source in zip(totals, run.sources, strict=True):
-                add_products(v, row, self._spare_word(source + whole), vectors)
+                add_products(v, row, self._spare_word(source + whole), vectors, self.dot)
 
     def _spare_word(self, address: Value) -> Value:
         """The last bytes of a row, read without passing its end. The rest meet zero weights."""

@@ -48,7 +48,7 @@ class Isa:
     features: tuple[str, ...]
 
     def tiles(self, dtype: str) -> Tiles:
-        return self.byte_tiles if dtype == "uint8" else self.float_tiles
+        return self.float_tiles if dtype == "float32" else self.byte_tiles
 
     @property
     def has_float16(self) -> bool:

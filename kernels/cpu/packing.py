@@ -7,6 +7,13 @@ from relayq.kernels.cpu.isa import DOT_BYTES, Isa
 from relayq.runtime.program import round_up
 
 
+def for_input(weights: Array, dtype: str, zero_point: int, isa: Isa) -> tuple[Array, int]:
+    """Weights as wide as the inputs that they meet, and the zero point to pack them with."""
+    if dtype != "int16":
+        return weights, zero_point
+    return weights.astype(np.int16), isa.code_offset  # which only bytes are moved by
+
+
 def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int | None) -> Array:
     """(groups, columns, taps, depth) to (groups * panels, steps, width) 32-bit words.
 

@@ -203,7 +203,7 @@ class Winograd(Kernel):
         attrs = anchor.attrs
         is_plain = {attrs["groups"], *attrs["strides"], *attrs["dilation"]} == {1}
         fits = anchor.inputs[1].shape[2:] == (3, 3) and attrs["channels_last"]
-        return has_fixed_weights(anchor) and is_plain and fits
+        return has_fixed_weights(anchor) and anchor.inputs[0].dtype == "uint8" and is_plain and fits
 
     @staticmethod
     def suits(anchor: Node, isa: Isa) -> bool:

@@ -12,6 +12,7 @@ from relayq import ops
 from relayq.ir import Array, Node, Role, Uses, const, rule
 from relayq.ops import qnn
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
+from relayq.ops.formats import PRECISIONS, code_range
 from relayq.passes.base import RulePass
 
 
@@ -30,7 +31,7 @@ def lower_dequantize(node: Node, uses: Uses) -> Node:
     """As an operand, the zero point does not make each tensor need a kernel of its own."""
     code, scale = node.inputs
     zero_point = node.attrs["zero_point"]
-    steps = _as(code, "int32") - zero_point if zero_point or code.dtype == "uint8" else code
+    steps = _as(code, "int32") - zero_point if zero_point or code.dtype in PRECISIONS else code
     return _as(steps, "float32") * scale
 
 
@@ -105,7 +106,8 @@ def _bounds(x: Node) -> tuple[Any, Any]:
         zero_point = x.attrs["zero_point"]
         return -zero_point << qnn.AVERAGE_BITS, 255 - zero_point << qnn.AVERAGE_BITS
     if x.op in (qnn.conv, qnn.conv_transpose, qnn.dense) and x.inputs[1].is_const:
-        low, high = accumulator_bounds(x.inputs[1].value, x.attrs["zero_point"])
+        data, weights = x.inputs
+        low, high = accumulator_bounds(weights.value, x.attrs["zero_point"], code_range(data.dtype))
         trailing = (1,) * (0 if x.attrs.get("channels_last", True) else x.rank - 2)
         return low.reshape(-1, *trailing), high.reshape(-1, *trailing)
     return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max

@@ -7,8 +7,10 @@ from relayq.ir import Array
 INT32_MAX = 2**31 - 1
 
 
-def accumulator_bounds(weight: Array, zero_point: int) -> tuple[Array, Array]:
-    """The least and greatest sum of `(code - zero_point) * weight` over all uint8 codes.
+def accumulator_bounds(
+    weight: Array, zero_point: int, codes: tuple[int, int] = (0, 255)
+) -> tuple[Array, Array]:
+    """The least and greatest sum of `(code - zero_point) * weight` over a range of codes.
 
     `weight` has signed integers, with output channels on axis 0. The results are int64, by channel.
     """
@@ -19,5 +21,5 @@ def accumulator_bounds(weight: Array, zero_point: int) -> tuple[Array, Array]:
     total, reach = (x.sum(taps, "i4" if is_small else "i8") for x in (weight, magnitudes))
     positive = (total.astype(np.int64) + reach) // 2
     negative = total - positive
-    below, above = -zero_point, 255 - zero_point
+    below, above = (end - zero_point for end in codes)
     return positive * below + negative * above, positive * above + negative * below

@@ -1,6 +1,7 @@
 """Integer operators. Every back end gives exactly the bytes that these definitions give.
 
-A uint8 code `q` stands for `(q - zero_point) * scale`. Weights are int8 with no zero point.
+A code `q` stands for `(q - zero_point) * scale`. Weights are int8, and have no zero point; nor have
+int16 codes.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from relayq.ir import Array, Fusion, Op, TensorType
 from relayq.ir.types import broadcast_shapes, require, require_dtype
 from relayq.ops import convolution, linear, pooling, reductions, windows
 from relayq.ops.elementwise import ArrayMath, elementwise
+from relayq.ops.formats import PRECISIONS, code_range
 
 Bounds = tuple[int, int]
 ROUNDINGS = ("UPWARD", "TONEAREST")
@@ -21,9 +23,12 @@ ROUNDINGS = ("UPWARD", "TONEAREST")
 AVERAGE_BITS = 8
 
 
-def _require_bounds(bounds: Bounds, *zero_points: int) -> None:
-    require(0 <= bounds[0] <= bounds[1] <= 255, f"the bounds {list(bounds)} are not within uint8")
-    require(all(0 <= z <= 255 for z in zero_points), "a zero point is not within uint8")
+def _require_bounds(bounds: Bounds, *zero_points: int, dtype: str = "uint8") -> None:
+    low, high = code_range(dtype)
+    require(
+        low <= bounds[0] <= bounds[1] <= high, f"the bounds {list(bounds)} are not within {dtype}"
+    )
+    require(all(low <= z <= high for z in zero_points), f"a zero point is not within {dtype}")
 
 
 def _broadcast_type(dtype: str, *operands: TensorType) -> TensorType:
@@ -35,19 +40,23 @@ def _quantize_type(
 ) -> TensorType:
     require_dtype(x, "float32")
     require_dtype(scale, "float32")
-    require_dtype(zero_point, "uint8")
-    _require_bounds(bounds)
-    return _broadcast_type("uint8", x, scale, zero_point)
+    require_dtype(zero_point, *PRECISIONS)
+    _require_bounds(bounds, dtype=zero_point.dtype)
+    return _broadcast_type(zero_point.dtype, x, scale, zero_point)
 
 
 def _quantize(m: Any, x: Any, scale: Any, zero_point: Any, *, bounds: Bounds) -> Any:
     """Multiply by the reciprocal and round, ties to even. NaN counts as 0."""
+    if zero_point.dtype == "int16":
+        steps = x * (1 / scale)
+        steps = m.rint(m.where(m.isnan(steps), 0, steps)) + m.cast(zero_point, "float32")
+        return m.cast(m.minimum(m.maximum(steps, bounds[0]), bounds[1]), "int16")
     code = m.round_to_bytes(x * (1 / scale), zero_point)
     return m.minimum(m.maximum(code, bounds[0]), bounds[1])
 
 
 def _dequantize_type(code: TensorType, scale: TensorType, *, zero_point: int = 0) -> TensorType:
-    require_dtype(code, "uint8", "int8", "int32")
+    require_dtype(code, *PRECISIONS, "int8", "int32")
     require_dtype(scale, "float32")
     return _broadcast_type("float32", code, scale)
 
@@ -130,7 +139,7 @@ def _quantize_rows(x: Array) -> tuple[Array, ...]:
 
 
 def _integer_layer(name: str, layer: Op) -> Op:
-    """uint8 codes times int8 weights, in int32. The scales only say what the operands mean."""
+    """Codes times int8 weights, in int32. The scales only say what the operands mean."""
 
     def infer(
         x: TensorType,
@@ -141,8 +150,9 @@ def _integer_layer(name: str, layer: Op) -> Op:
         weight_scale: Array | None = None,
         **attrs: Any,
     ) -> TensorType:
-        require_dtype(x, "uint8")
+        require_dtype(x, *PRECISIONS)
         require_dtype(weight, "int8")
+        require(x.dtype == "uint8" or zero_point == 0, f"{x.dtype} codes have no zero point")
         _require_bounds((0, 255), zero_point)
         result = layer.infer(x.with_dtype("float32"), weight.with_dtype("float32"), **attrs)
         assert isinstance(result, TensorType)

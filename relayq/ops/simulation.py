@@ -5,6 +5,7 @@ from typing import Any
 from relayq.ir import TensorType
 from relayq.ir.types import broadcast_shapes, require, require_dtype
 from relayq.ops.elementwise import binary, elementwise
+from relayq.ops.formats import PRECISIONS, code_range
 
 KINDS = ("activation", "weight")
 
@@ -20,9 +21,9 @@ def _simulated_type(
     """Round to the nearest code within `bounds`, and give the value that the code stands for."""
     require_dtype(x, "float32")
     require_dtype(scale, "float32")
-    require_dtype(zero_point, "uint8")
+    require_dtype(zero_point, *PRECISIONS)
     require(kind in KINDS, f"the kind {kind!r} is not one of {', '.join(KINDS)}")
-    lowest, highest = (-127, 127) if kind == "weight" else (0, 255)
+    lowest, highest = (-127, 127) if kind == "weight" else code_range(zero_point.dtype)
     inside = lowest <= bounds[0] <= bounds[1] <= highest
     require(inside, f"the bounds {list(bounds)} are not within {lowest} to {highest}")
     return x.with_shape(broadcast_shapes(x.shape, scale.shape, zero_point.shape))

@@ -9,7 +9,7 @@ from relayq.ops import qnn
 from support.kernels import check, draw, on_every_target, rescaled, var, weights_for
 
 pytestmark = on_every_target
-both_types = pytest.mark.parametrize("dtype", ["uint8", "float32"])
+every_type = pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
 
 
 def layer(rng, op, x, weight_shape, **attrs):
@@ -17,7 +17,7 @@ def layer(rng, op, x, weight_shape, **attrs):
     if x.dtype == "float32":
         return op(x, weights, **attrs)
     zero_point = int(rng.choice([0, rng.integers(256)]))  # at 0, padding is left out of the sums
-    return qnn.FORMS[op](x, weights, zero_point=zero_point, **attrs)
+    return qnn.FORMS[op](x, weights, zero_point=zero_point * (x.dtype == "uint8"), **attrs)
 
 
 def random_window(rng, rank, most=4):
@@ -29,7 +29,7 @@ def random_window(rng, rank, most=4):
     }
 
 
-@both_types
+@every_type
 @pytest.mark.parametrize("seed", range(24))
 def test_convolution(target, dtype, seed):
     rng = np.random.default_rng(seed)
@@ -43,7 +43,7 @@ def test_convolution(target, dtype, seed):
     check(y, rng, target)
 
 
-@both_types
+@every_type
 @pytest.mark.parametrize("seed", range(10))
 def test_transposed_convolution(target, dtype, seed):
     rng = np.random.default_rng(seed)
@@ -55,7 +55,7 @@ def test_transposed_convolution(target, dtype, seed):
     check(y + var("residual", y.shape, y.dtype), rng, target)
 
 
-@both_types
+@every_type
 @pytest.mark.parametrize("seed", range(8))
 def test_depthwise_convolution(target, dtype, seed):
     rng = np.random.default_rng(seed)
@@ -67,7 +67,7 @@ def test_depthwise_convolution(target, dtype, seed):
     assert any(kernel.startswith("depthwise") for kernel in check(y, rng, target))
 
 
-@both_types
+@every_type
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
     [

@@ -32,7 +32,7 @@ def draw(rng, shape, dtype="float32"):
 
 
 def weights_for(rng, shape, dtype):
-    return const(draw(rng, shape, "int8" if dtype == "uint8" else dtype))
+    return const(draw(rng, shape, "int8" if "int" in dtype else dtype))
 
 
 def rescaled(rng, sums, channel_shape, **attrs):

@@ -1,0 +1,53 @@
+"""Number formats: how the input of a layer is stored, and what one scale covers."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+
+
+class Scale(enum.Enum):
+    NONE = enum.auto()  # floats have none
+    STATIC = enum.auto()  # one for the tensor, fixed in advance
+    SAMPLE = enum.auto()  # one for each index of axis 0, found at run time
+    ROW = enum.auto()  # one for each row of a dense layer or pixel of a convolution, likewise
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # as a recipe spells it
+    dtype: str
+    scale: Scale
+    precision: str  # what the kernel multiplies, as `relayq.layers` says it
+
+    @property
+    def is_integer(self) -> bool:
+        return self.scale is not Scale.NONE
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.scale in (Scale.SAMPLE, Scale.ROW)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+STATIC_UINT8 = Format("uint8", "uint8", Scale.STATIC, "int8")
+SAMPLE_UINT8 = Format("uint8 by sample", "uint8", Scale.SAMPLE, "int8")
+ROW_UINT8 = Format("uint8 by row", "uint8", Scale.ROW, "int8")
+STATIC_INT16 = Format("int16", "int16", Scale.STATIC, "int16")  # its zero point is always 0
+FLOAT32 = Format("float32", "float32", Scale.NONE, "float32")
+
+# From the coarsest to the most precise.
+FORMATS = {
+    each.name: each for each in (STATIC_UINT8, SAMPLE_UINT8, ROW_UINT8, STATIC_INT16, FLOAT32)
+}
+# The element types that integer layers read, and what their kernels multiply.
+PRECISIONS = {each.dtype: each.precision for each in FORMATS.values() if each.is_integer}
+
+
+def code_range(dtype: str) -> tuple[int, int]:
+    limits = np.iinfo(dtype)
+    return int(limits.min), int(limits.max)
