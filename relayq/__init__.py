@@ -34,6 +34,7 @@ _LATE_NAMES = {
     "qconfig": "passes.quantization.config",
     "Profile": "passes.quantization.profiling.profile",
     "load_profile": "passes.quantization.profiling.profile",
+    "accuracy": "quantization",
     "profile": "quantization",
     "quantize": "quantization",
     "layers": "report.layers",
@@ -44,7 +45,7 @@ if _typing.TYPE_CHECKING:
     from relayq.cutting import cut
     from relayq.passes.quantization.config import current_qconfig, qconfig
     from relayq.passes.quantization.profiling.profile import Profile, load_profile
-    from relayq.quantization import profile, quantize
+    from relayq.quantization import accuracy, profile, quantize
     from relayq.report.layers import layers
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "PerformanceWarning",
     "Profile",
     "TensorType",
+    "accuracy",
     "analysis",
     "assert_structural_equal",
     "build",

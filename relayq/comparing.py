@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from relayq.backend import compile_function
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Symbolic, require_module, specialize
-from relayq.passes.quantization.attributes import REASONS
+from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.meanings import module_meanings
 from relayq.quantization import simplified
@@ -23,11 +22,11 @@ def compare(
 
     `dataset` is any iterable of batches, and is read once.
     """
-    if REASONS in require_module(mod).attrs:
+    if RECIPE in require_module(mod).attrs:
         raise Error("compare takes the float module first, but that one is quantized")
     qmod = name_layers(require_module(qmod))
     reference = _aligned(simplified(mod, params).main, qmod.main)
-    return measure(reference, qmod, module_meanings(qmod), dataset, compile_function)
+    return measure(reference, qmod, module_meanings(qmod), dataset)
 
 
 def _aligned(reference: Function, quantized: Function) -> Function:

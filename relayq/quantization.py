@@ -1,91 +1,123 @@
-"""Quantization in one call, and its passes joined to the compiled float kernels."""
+"""Quantization in one call, and the passes as users call them."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from relayq.backend import compile_function
 from relayq.errors import Error
-from relayq.ir import Function, IRModule, require_module
+from relayq.ir import IRModule, require_module
 from relayq.model import build
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.bind import BindParams, BorrowParams
-from relayq.passes.quantization.annotation.annotate import Annotate as BareAnnotate
-from relayq.passes.quantization.annotation.annotate import require_float
-from relayq.passes.quantization.calibration.budget import (
-    Budget,
-    MetricBudget,
-    SqnrBudget,
-    meet_budget,
-)
-from relayq.passes.quantization.calibration.calibrate import Calibrate as BareCalibrate
-from relayq.passes.quantization.config import QConfig, qconfig
+from relayq.passes.quantization import markers
+from relayq.passes.quantization.annotation import annotate
+from relayq.passes.quantization.annotation.rules import Ladders
+from relayq.passes.quantization.attributes import ACCURACY, OPTIONS, RECIPE
+from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.methods import standalone
-from relayq.passes.quantization.profiling.distribute import observe_on
 from relayq.passes.quantization.profiling.naming import name_tensors
-from relayq.passes.quantization.profiling.observe import observe, tensors_to_profile
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
-from relayq.passes.quantization.realization.realize import Realize as Realize
-from relayq.passes.quantization.running import Runner
+from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant, Simplify
+from relayq.tuning.diagnosis import check_data
+from relayq.tuning.distribute import observe_on
+from relayq.tuning.goals import Goal, MetricGoal
+from relayq.tuning.observe import observe, rebatched, tensors_to_profile
+from relayq.tuning.tuner import tune, without_data
 
-_NO_BUDGET = dict.fromkeys(("min_sqnr_db", "metric", "max_drop"))
+_BUDGET = ("min_sqnr_db", "metric", "max_drop")
 
 
-class Annotate(BareAnnotate):
+class Annotate:
     """Mark each place where a value is rounded. Tensors that were built by hand get names."""
 
+    def __init__(self, **options: Any) -> None:
+        self.config = current_qconfig().updated(**options)
+
     def __call__(self, mod: IRModule) -> IRModule:
-        mod = name_layers(require_module(mod))
+        mod = name_layers(annotate.require_float(mod))
         named = name_tensors(mod)
         # The names count operators, so `compare` finds the same ones only in a simplified graph.
-        is_safe = named.main is mod.main or Simplify()(mod).main is mod.main
-        return super().__call__(named if is_safe else mod)
+        mod = named if named.main is mod.main or Simplify()(mod).main is mod.main else mod
+        recipe = Ladders(mod.main, self.config).first_recipe()
+        told = {k: v for k, v in self.config.departures.items() if k not in _BUDGET}
+        return annotate.Annotate(recipe)(mod).with_attrs(**{OPTIONS: tuple(told.items())})
+
+    def __repr__(self) -> str:
+        return "Annotate()"
 
 
-class Calibrate(BareCalibrate):
-    """Give an annotated module its scales, from a dataset or from a profile."""
+class Calibrate:
+    """Give an annotated module its scales, from a dataset or from a profile.
+
+    The data may argue for other formats, within what `Annotate` was told.
+    """
 
     def __init__(
         self, dataset: Any = None, *, profile: Profile | None = None, **options: Any
     ) -> None:
-        super().__init__(dataset, _compile, profile=profile, **options)
+        self.config = current_qconfig().updated(**options)
+        self._data = _Data(dataset, profile)
         if self.config.has_budget:
             raise Error("a budget runs the passes several times: give it to relayq.quantize")
+        self._data.require_for(self.config)
+
+    def __call__(self, mod: IRModule) -> IRModule:
+        if RECIPE not in require_module(mod).attrs:
+            return mod  # nothing is marked
+        told = mod.attrs.get(OPTIONS, ())
+        config = QConfig().updated(**{**dict(told), **self.config.departures})
+        attrs = {key: value for key, value in mod.attrs.items() if key not in (RECIPE, ACCURACY)}
+        return self._data.calibrated(IRModule({"main": markers.strip(mod.main)[0]}, attrs), config)
+
+    def __repr__(self) -> str:
+        return "Calibrate()"
 
 
-class Smooth(standalone.Smooth):
-    """Move range from the channels of dense layers' inputs into their weights, where it helps."""
+class _Data:
+    """A dataset, a profile, or neither."""
 
-    def __init__(self, dataset: Any, **options: Any) -> None:
-        super().__init__(dataset, _compile, **options)
+    def __init__(self, dataset: Any, profile: Profile | None) -> None:
+        if isinstance(dataset, Profile) and profile is None:
+            dataset, profile = None, dataset
+        if profile is not None and not isinstance(profile, Profile):
+            raise Error(
+                "profile must come from relayq.profile or relayq.load_profile, "
+                f"but is a {type(profile).__name__}"
+            )
+        if profile is not None and dataset is not None:
+            raise Error("pass a dataset or a profile, not both; `Profile.merge` joins two profiles")
+        self._dataset, self._profile = dataset, profile
 
+    def require_for(self, config: QConfig) -> None:
+        if self._dataset is not None or (self._profile and self._profile.samples):
+            return
+        if config.has_budget:
+            raise Error("a budget needs data: pass a dataset, or a profile that has its samples")
+        if self._profile is None and config.calibrate_mode not in ("auto", "global_scale"):
+            mode = config.calibrate_mode
+            raise Error(f"calibrate_mode={mode!r} needs data: pass a dataset or a profile")
 
-class Equalize(standalone.Equalize):
-    """Even out the channels that pass between layers with static scales, where it helps."""
-
-    def __init__(self, dataset: Any, **options: Any) -> None:
-        super().__init__(dataset, _compile, **options)
-
-
-class CorrectBias(standalone.CorrectBias):
-    """Take off the mean error that a calibrated module's rounded weights make."""
-
-    def __init__(self, dataset: Any, **options: Any) -> None:
-        super().__init__(dataset, _compile, **options)
-
-
-class RoundWeights(standalone.RoundWeights):
-    """Round a calibrated module's weights with error feedback, where it helps."""
-
-    def __init__(self, dataset: Any, **options: Any) -> None:
-        super().__init__(dataset, _compile, **options)
+    def calibrated(self, mod: IRModule, config: QConfig, metric: Goal | None = None) -> IRModule:
+        self.require_for(config)
+        function, mode = mod.main, config.calibrate_mode
+        if self._profile is not None:
+            self._profile.require_of(function)
+            found = rebatched(self._profile, function)
+        elif self._dataset is not None:
+            tensors = tensors_to_profile(function, config)
+            found = observe(
+                function, tensors, self._dataset, ranges_only=mode in ("max", "global_scale")
+            )
+        else:
+            return without_data(mod, config)
+        if mode != "global_scale":
+            check_data(list((self._profile or found).samples.values()))
+        return tune(mod, found, config, metric)
 
 
 def quantize(
@@ -96,30 +128,31 @@ def quantize(
     profile: Profile | None = None,
     **options: Any,
 ) -> IRModule:
-    """An int8 module with the weights bound, and the same inputs and outputs.
+    """An integer module with the weights bound, and the same inputs and outputs.
 
     `dataset` is any iterable of batches, and is read once. `options` are those of `qconfig`.
     """
-    with qconfig(**options) as config, qconfig(**_NO_BUDGET):
-        calibrate = Calibrate(dataset, profile=profile)
-        blind = dataset is None and profile is None
-        annotate = Annotate(calibrate_mode="global_scale") if blind else Annotate()
-        realize = Sequential([Realize(), FoldConstant()])
+    with qconfig(**options) as config:
+        data, realize = _Data(dataset, profile), Sequential([Realize(), FoldConstant()])
     if PREQUANTIZED in require_module(mod).attrs:  # a model that came with its scales keeps them
         if config.has_budget:
             raise Error("a budget needs the float model, but this one was imported quantized")
         result = BindParams(params)(mod)
     else:
+        data.require_for(config)
         weights = _borrowing(params)
         mod = _simplified(mod, weights)
-        if config.has_budget:
-            result = _within_budget(mod, annotate, calibrate, realize, config)
-        else:
-            result = Sequential([annotate, calibrate])(mod)
+        result = data.calibrated(mod, config, _metric_goal(mod, config, realize))
         result = weights.detached(result if config.do_simulation else realize(result))
     if config.partition_conversions == "disabled" or config.do_simulation:
         return result
     return partition_conversions(result, config.partition_conversions == "fully_integral")
+
+
+def accuracy(qmod: IRModule) -> dict[str, float]:
+    """Each output's estimated SQNR in dB, from calibration samples that no fit saw."""
+    main = require_module(qmod).main
+    return {name: db for name, db in qmod.attrs.get(ACCURACY, ()) if name in main.output_names}
 
 
 def profile(
@@ -135,31 +168,21 @@ def profile(
     """
     function = simplified(mod, params).main
     if executor is None:
-        return observe(function, tensors_to_profile(function), dataset, _compile)
-    on_one_core = functools.partial(compile_function, threads=1)
-    return observe_on(executor, function, dataset, on_one_core)
-
-
-def _within_budget(
-    mod: IRModule, annotate: Pass, calibrate: Calibrate, realize: Pass, config: QConfig
-) -> IRModule:
-    """The calibrated module. Every trial of the search starts from one calibration."""
-    if calibrate.dataset is None and not (calibrate.profile and calibrate.profile.samples):
-        raise Error("a budget needs data: pass a dataset, or a profile that has its samples")
-    metric, max_drop = config.metric, config.max_drop
-    budget: Budget | None = None
-    if metric is not None and max_drop is not None:  # first, so that a faulty metric fails soon
-        budget = MetricBudget(lambda module: metric(build(module)), max_drop, mod, realize)
-    calibrator = calibrate.calibrator(annotate(mod), any_floats=True)
-    if budget is None:
-        assert config.min_sqnr_db is not None
-        budget = SqnrBudget(config.min_sqnr_db, calibrator.samples, realize, _compile)
-    return meet_budget(budget, calibrator, _compile)
+        return observe(function, tensors_to_profile(function), dataset)
+    return observe_on(executor, function, dataset)
 
 
 def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
     """The float module that quantization starts from. It shares memory with `params`."""
     return _simplified(mod, _borrowing(params))
+
+
+def _metric_goal(mod: IRModule, config: QConfig, realize: Pass) -> Goal | None:
+    """It scores the float model at once, so that a faulty metric fails soon."""
+    metric, max_drop = config.metric, config.max_drop
+    if metric is None or max_drop is None:
+        return None
+    return MetricGoal(lambda trial: metric(build(realize(trial))), max_drop, metric(build(mod)))
 
 
 def _borrowing(params: Mapping[str, Any] | None) -> BorrowParams:
@@ -173,9 +196,5 @@ def _borrowing(params: Mapping[str, Any] | None) -> BorrowParams:
 
 def _simplified(mod: IRModule, bind: Pass) -> IRModule:
     # Layers are named before simplification, so that their names do not depend on it.
-    passes: list[Pass] = [require_float, bind, name_layers, Simplify(), name_tensors]
+    passes: list[Pass] = [annotate.require_float, bind, name_layers, Simplify(), name_tensors]
     return Sequential(passes)(mod)
-
-
-def _compile(function: Function) -> Runner:
-    return compile_function(function, "cpu", None)

@@ -9,6 +9,7 @@ from relayq.passes.lowering import (
     LowerRescales,
     PadNarrowInputs,
 )
+from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import (
     DeadCodeElimination,
     EliminateCommonSubexpr,
@@ -18,15 +19,8 @@ from relayq.passes.simplification import (
     SimplifyExpr,
     SimplifyInference,
 )
-from relayq.quantization import (
-    Annotate,
-    Calibrate,
-    CorrectBias,
-    Equalize,
-    Realize,
-    RoundWeights,
-    Smooth,
-)
+from relayq.quantization import Annotate, Calibrate
+from relayq.tuning.methods.standalone import CorrectBias, Equalize, RoundWeights, Smooth
 
 __all__ = [
     "Annotate",

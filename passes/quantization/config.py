@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from relayq.errors import Error, suggest
+from relayq.ops.formats import FORMATS
 from relayq.ops.qnn import ROUNDINGS
 
+_PRECISIONS = tuple(dict.fromkeys(each.precision for each in FORMATS.values()))
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "calibrate_mode": ("auto", "max", "percentile", "kl_divergence", "mse", "global_scale"),
     "weight_scale": ("max", "power2"),
     "activation_scale": ("max", "power2", None),
     "rounding": ROUNDINGS,
     "partition_conversions": ("disabled", "enabled", "fully_integral"),
-    "nbit_input": tuple(range(2, 9)),
+    "nbit_input": (*range(2, 9), 16),
     "nbit_weight": tuple(range(2, 9)),
     # Relay's defaults are the only types that the kernels have.
     "nbit_activation": (32,),
@@ -42,6 +44,7 @@ class QConfig:
     symmetric: bool = False
     rounding: str = "UPWARD"
     skip: tuple[str, ...] = ()
+    precision: tuple[tuple[str, str], ...] = ()  # pairs of a pattern and a precision
     min_sqnr_db: float | None = None
     metric: Callable[[Any], Any] | None = None
     max_drop: float | None = None
@@ -67,6 +70,11 @@ class QConfig:
     def updated(self, **options: Any) -> QConfig:
         checked = {name: _checked(name, value) for name, value in options.items()}
         return dataclasses.replace(self, **checked)
+
+    @property
+    def departures(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {key: value for key, value in vars(self).items() if value != getattr(_DEFAULTS, key)}
 
     @property
     def has_budget(self) -> bool:
@@ -102,7 +110,12 @@ class QConfig:
 
     @property
     def allows_rows(self) -> bool:
-        return self.adaptive and self.row_scales and self.nbit_input == 8
+        return self.adaptive and self.row_scales and self.nbit_input >= 8
+
+    @property
+    def byte_bits(self) -> int:
+        """Of an activation that is stored as uint8."""
+        return min(self.nbit_input, 8)
 
 
 _DEFAULTS = QConfig()
@@ -141,6 +154,8 @@ def _checked(name: str, value: Any) -> Any:
         return None if value is None else _budget_part(name, value)
     if name in ("skip", "debug_enabled_ops"):
         return known[name] if value is None else _sequence(name, value, str, "strings")
+    if name == "precision":
+        return _precisions(value)
     if name == "skip_conv_layers":
         indices = () if value is None else _sequence(name, value, numbers.Integral, "indices")
         _require(name, value, all(index >= 0 for index in indices), "indices counted from 0")
@@ -154,6 +169,16 @@ def _checked(name: str, value: Any) -> Any:
         return value
     _require(name, value, isinstance(value, int) and value in (0, 1), "True or False")
     return bool(value)
+
+
+def _precisions(value: Any) -> tuple[tuple[str, str], ...]:
+    pairs = tuple(value.items()) if isinstance(value, Mapping) else value or ()
+    expected = f"a dict from patterns to {', '.join(map(repr, _PRECISIONS))}"
+    _require("precision", value, isinstance(pairs, tuple), expected)
+    for pair in pairs:
+        is_text = isinstance(pair, tuple) and list(map(type, pair)) == [str, str]
+        _require("precision", value, is_text and pair[1] in _PRECISIONS, expected)
+    return tuple(pairs)
 
 
 def _budget_part(name: str, value: Any) -> Any:

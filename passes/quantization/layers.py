@@ -43,6 +43,11 @@ def is_layer(node: Node) -> bool:
     return node.op.quantization is Role.LAYER
 
 
+def choice_name(node: Node) -> str:
+    """What a recipe calls the layer that a node is part of, or the table that it reads."""
+    return node.origin.layer if node.origin else node.label
+
+
 def relay_name(node: Node) -> str:
     """Relay's name for the float operator that a node is, or is the integer form of."""
     op = node.op

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from relayq import ops
-from relayq.ir import Array, Function, Node, const, dims, map_functions, transform
+from relayq.ir import ITEM, Array, Function, Node, const, dims, map_functions, transform
 from relayq.ops import qnn
+from relayq.ops.formats import Scale
+from relayq.ops.movement import inverse
 from relayq.ops.simulation import MARKERS, chosen_rounding, simulated_quantize
+from relayq.ops.windows import to_channels_last
 from relayq.passes.quantization.layers import bodies, nested_nodes
 from relayq.passes.quantization.scales import Grid, round_weights
 from relayq.passes.simplification.matching import constant
@@ -36,29 +39,28 @@ class Weights(NamedTuple):
 
 
 def mark_activation(x: Node, grid: Grid) -> Node:
-    scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, "uint8")
+    scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, grid.dtype)
     return simulated_quantize(x, scale, zero_point, bounds=grid.bounds)
 
 
-def mark_rows(x: Node) -> Node:
-    """Rounding with a scale and a zero point that are found for each row at run time."""
-    rows = qnn.quantize_rows(x)
-    return simulated_quantize(x, rows[1], rows[2])
+def mark_at_run_time(x: Node, scale: Scale, channel_axis: int) -> Node:
+    """Rounding with scales and zero points that are found from the values."""
+    return simulated_quantize(x, *quantize_at_run_time(x, scale, channel_axis)[1:])
 
 
-def mark_samples(x: Node) -> Node:
-    """The same, where a row is all of one sample."""
-    _, scale, zero_point = quantize_samples(x)
-    return simulated_quantize(x, scale, zero_point)
-
-
-def quantize_samples(x: Node) -> tuple[Node, Node, Node]:
-    """Codes, and the scale and zero point of each index of axis 0."""
-    rows = qnn.quantize_rows(ops.reshape(x, shape=(x.shape[0], dims.product(x.shape[1:]))))
-    scale, zero_point = (
-        ops.reshape(rows[i], shape=(x.shape[0], *(1,) * (x.rank - 1))) for i in (1, 2)
-    )
-    return ops.reshape(rows[0], shape=x.shape), scale, zero_point
+def quantize_at_run_time(x: Node, scale: Scale, channel_axis: int) -> tuple[Node, Node, Node]:
+    """Codes, and the scales and zero points that broadcast against them."""
+    if scale is Scale.SAMPLE:
+        rows = qnn.quantize_rows(ops.reshape(x, shape=(x.shape[0], dims.product(x.shape[1:]))))
+        each = (x.shape[0], *(1,) * (x.rank - 1))
+        parts = [ops.reshape(rows[n], shape=each if n else x.shape) for n in range(3)]
+    elif channel_axis == x.rank - 1:
+        parts = list(map(qnn.quantize_rows(x).__getitem__, range(3)))
+    else:
+        order = to_channels_last(x.rank)
+        rows = qnn.quantize_rows(ops.transpose(x, axes=order))
+        parts = [ops.transpose(rows[n], axes=inverse(order)) for n in range(3)]
+    return parts[0], parts[1], parts[2]
 
 
 def mark_weights(weight: Node, scale: Array, limit: int) -> Node:
@@ -66,26 +68,31 @@ def mark_weights(weight: Node, scale: Array, limit: int) -> Node:
     return simulated_quantize(*operands, kind="weight", bounds=(-limit, limit))
 
 
-def grid_of(node: Node) -> Grid | None:
+def static_grid_of(node: Node) -> Grid | None:
     """The grid of a node that `mark_activation` could have made."""
     if node.op is not simulated_quantize or node.attrs["kind"] != "activation":
         return None
     _, scale, zero_point = node.inputs
     if not all(operand.is_const and operand.rank == 0 for operand in (scale, zero_point)):
         return None
-    return Grid(float(scale.value), int(zero_point.value), node.attrs["bounds"])
+    return Grid(float(scale.value), int(zero_point.value), node.attrs["bounds"], zero_point.dtype)
 
 
-def marks_rows(node: Node) -> bool:
+def grid_of(node: Node) -> Grid | None:
+    """The same for uint8, the one type that other operators than layers work on."""
+    grid = static_grid_of(node)
+    return grid if grid and grid.dtype == "uint8" else None
+
+
+def run_time_scale_of(node: Node) -> Scale | None:
+    """What one scale covers, for a node that `mark_at_run_time` could have made."""
     if node.op is not simulated_quantize:
-        return False
-    return any(source.op is qnn.quantize_rows for source in node.inputs[1].inputs)
-
-
-def marks_samples(node: Node) -> bool:
-    if node.op is not simulated_quantize or node.inputs[1].op is not ops.reshape:
-        return False
-    return any(source.op is qnn.quantize_rows for source in node.inputs[1].inputs[0].inputs)
+        return None
+    scale = node.inputs[1]
+    item = scale.inputs[0] if scale.op in (ops.reshape, ops.transpose) else scale
+    if item.op is not ITEM or item.inputs[0].op is not qnn.quantize_rows:
+        return None
+    return Scale.SAMPLE if scale.op is ops.reshape else Scale.ROW
 
 
 def reads_weights(node: Node) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.ir import Array
+from relayq.ops.bounds import INT32_MAX
+from relayq.ops.formats import code_range
 from relayq.passes.quantization.config import QConfig
 
 Range = tuple[float, float]
@@ -25,6 +27,7 @@ class Grid(NamedTuple):
     scale: float
     zero_point: int
     bounds: tuple[int, int] = (0, 255)
+    dtype: str = "uint8"
 
     @property
     def range(self) -> Range:
@@ -34,7 +37,7 @@ class Grid(NamedTuple):
     def encode(self, values: Any) -> Array:
         """The nearest codes. NaN counts as 0, as in `qnn.quantize`."""
         steps = np.nan_to_num(np.asarray(values, np.float64) / self.scale)
-        return np.asarray(np.clip(np.rint(steps) + self.zero_point, *self.bounds), np.uint8)
+        return np.asarray(np.clip(np.rint(steps) + self.zero_point, *self.bounds), self.dtype)
 
 
 def power2_above(x: Any) -> Any:
@@ -54,7 +57,7 @@ def activation_grids(low: Any, high: Any, config: QConfig) -> tuple[Array, Array
     high = np.clip(np.nan_to_num(np.asarray(high, np.float64)), 0, _LARGEST_VALUE)
     # A tensor that was always zero may not stay so: leave it room for ordinary values.
     high = np.where(high > low, high, 1.0)
-    steps = 2**config.nbit_input - 1
+    steps = 2**config.byte_bits - 1
     if config.symmetric:
         scale = scale_for(np.maximum(-low, high), steps // 2, config.power2_activations)
         return scale, np.full(scale.shape, 128)
@@ -63,7 +66,7 @@ def activation_grids(low: Any, high: Any, config: QConfig) -> tuple[Array, Array
 
 
 def code_bounds(config: QConfig, symmetric: bool) -> tuple[int, int]:
-    codes = 2**config.nbit_input
+    codes = 2**config.byte_bits
     first = 128 - codes // 2 if symmetric else 0
     return first, first + codes - 1
 
@@ -75,8 +78,22 @@ def activation_grid(limits: Range, config: QConfig) -> Grid:
 
 def global_grid(config: QConfig) -> Grid:
     """Relay's grid for every tensor: signed, with a step of `global_scale / 2**(bits - 1)`."""
-    scale = scale_for(config.global_scale, 2 ** (config.nbit_input - 1), config.power2_activations)
+    scale = scale_for(config.global_scale, 2 ** (config.byte_bits - 1), config.power2_activations)
     return Grid(float(scale), 128, code_bounds(config, symmetric=True))
+
+
+def wide_grid(limits: Range, largest_code: int, config: QConfig) -> Grid:
+    """int16 has bits to spare, so it spends one on having no zero point."""
+    scale = scale_for(max(-limits[0], limits[1]) or 1.0, largest_code, config.power2_activations)
+    return Grid(float(scale), 0, (-largest_code, largest_code), "int16")
+
+
+def largest_wide_code(weight: Array, config: QConfig) -> int:
+    """One less than a power of two, at which these weights' sums still fit int32."""
+    steps = np.abs(weight / weight_scales(weight, config, config.per_channel))
+    # Rounding, with error feedback or not, adds less than 1 to a code on average.
+    reach = (steps.reshape(len(weight), -1) + 1).sum(1, np.float64).max()
+    return min(2 ** max(int(np.log2(INT32_MAX / reach)), 1) - 1, code_range("int16")[1])
 
 
 def weight_limit(config: QConfig) -> int:

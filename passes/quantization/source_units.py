@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq.ir import Array, IRModule
-from relayq.passes.quantization.attributes import GAINS, SOURCE_SCALES
+from relayq.passes.quantization.attributes import GAINS
 from relayq.passes.quantization.layers import find_layers
 
 # What a gain calls the weights of a layer, after the layer's name.
@@ -50,14 +50,6 @@ def with_source_scales(
                 inner = np.reshape(attrs["weight_scale"], np.shape(weights)).astype(float)
                 gains.append(Gain(name + _WEIGHTS, (), np.asarray(inner / weights)))
     return with_gains(mod, gains)
-
-
-def with_scales_as_gains(saved: IRModule) -> IRModule:
-    """A saved file may hold such scales in place of gains."""
-    if SOURCE_SCALES not in saved.attrs:
-        return saved
-    others = {key: value for key, value in saved.attrs.items() if key != SOURCE_SCALES}
-    return with_source_scales(IRModule(saved.functions, others), saved.attrs[SOURCE_SCALES])
 
 
 class SourceUnits:

@@ -4,8 +4,6 @@ from relayq import ops
 from relayq.ir import Fusion, Node, Role, TensorType
 
 MOVES = (Role.SAME_SCALE, Role.JOIN)
-# Every result of these meets each weight once, so a zero point can be taken out at run time.
-TAKE_ROWS = (ops.dense, ops.conv)
 
 
 def is_float32(node: Node) -> bool:
@@ -14,6 +12,15 @@ def is_float32(node: Node) -> bool:
 
 def is_elementwise(node: Node) -> bool:
     return node.op.fusion is Fusion.ELEMENTWISE and node.op.pure
+
+
+def has_rows(layer: Node) -> bool:
+    """Whether each result is one row of inputs times one of weights."""
+    return layer.op in (ops.dense, ops.conv)
+
+
+def is_depthwise(layer: Node) -> bool:
+    return layer.op is ops.conv and layer.inputs[1].shape[1] == 1 and layer.attrs["groups"] > 1
 
 
 def variable_inputs(node: Node) -> list[Node]:

@@ -9,10 +9,12 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, IRModule, Origin, Sizes, require_module
+from relayq.ops.formats import PRECISIONS
 from relayq.ops.linear import attention_macs
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.attributes import REASONS, SIZES
+from relayq.passes.quantization.attributes import SIZES
 from relayq.passes.quantization.layers import Layer, count, find_layers, name_layers, node_macs
+from relayq.passes.quantization.recipe import choices_of
 from relayq.passes.quantization.source_units import SourceUnits
 from relayq.report.text import printable
 
@@ -23,13 +25,14 @@ class LayerRow:
 
     name: str
     op: str
-    precision: str  # "int8" when an integer kernel does the multiplications, else "float32"
+    precision: str  # what its kernel multiplies: "int8", "int16" or "float32"
     reason: str
     macs: int
     weight_scale: Array | None = field(default=None, repr=False)
     # One for each channel where the input was equalized; None where it is found at run time.
     input_scale: float | Array | None = None
     input_zero_point: int | None = None
+    weight_bits: int | None = None  # of each stored weight; None if it has no weights
 
 
 class LayerTable(list[LayerRow]):
@@ -51,7 +54,8 @@ class LayerTable(list[LayerRow]):
 def layers(qmod: IRModule) -> LayerTable:
     """The layers of a module, quantized or not, in order of execution."""
     mod = name_layers(require_module(qmod))
-    reasons, sizes = dict(mod.attrs.get(REASONS, ())), dict(mod.attrs.get(SIZES, ()))
+    reasons = {name: choice.reason for name, choice in choices_of(mod).items()}
+    sizes = dict(mod.attrs.get(SIZES, ()))
     rows = (row for layer in find_layers(mod.main) for row in _rows(layer, reasons, sizes))
     units = SourceUnits(mod)
     return LayerTable(_in_source_units(row, units) for row in rows)
@@ -71,28 +75,34 @@ def _rows(layer: Layer, reasons: Mapping[str, str], sizes: Sizes) -> Iterator[La
     node = layer.nodes[-1]
     macs = sum(node_macs(part, sizes) for part in layer.nodes)
     if all("weight_scale" in part.attrs for part in layer.nodes):
-        yield _integer_row(layer, macs)
+        yield _integer_row(layer, macs, reasons.get(layer.name, ""))
         return
-    reason = reasons.get(layer.name, "The module is not quantized.")
+    reason = reasons.get(layer.name) or "The module is not quantized."
     if any(map(markers.weights_of, node.inputs)):
         reason = "Its rounding to int8 is only simulated."
     if node.op is not ops.attention:
-        yield LayerRow(layer.name, layer.kind, "float32", reason, macs)
+        bits = next((8 * x.value.itemsize for x in node.inputs[1:2] if x.is_const), None)
+        yield LayerRow(layer.name, layer.kind, "float32", reason, macs, weight_bits=bits)
         return
-    if node.attrs["coarse"]:
-        reason += " On the CPU they are rounded to int16 for it."
+    precision = "int16" if node.attrs["coarse"] else "float32"
     second = node.attrs.get("second_origin")
     names = (layer.name, Origin(*second).layer if second else f"{layer.name}/values")
     for name, product in zip(names, attention_macs(node), strict=True):
-        yield LayerRow(name, "nn.batch_matmul", "float32", reason, count(product, sizes))
+        yield LayerRow(name, "nn.batch_matmul", precision, reason, count(product, sizes))
 
 
-def _integer_row(layer: Layer, macs: int) -> LayerRow:
+def _integer_row(layer: Layer, macs: int, chosen_because: str) -> LayerRow:
     attrs = layer.nodes[0].attrs
     scale = attrs.get("input_scale")
     zero_point = None if scale is None else attrs["zero_point"]
     reason = "Its input has one scale, fixed in advance."
     if scale is None:
-        reason = "Its input is scaled at run time, from the range of each row, sample or batch."
+        reason = "Its input is scaled at run time, from the range of each row, pixel or sample."
     weight_scale = None if attrs["weight_scale"] is None else np.array(attrs["weight_scale"])
-    return LayerRow(layer.name, layer.kind, "int8", reason, macs, weight_scale, scale, zero_point)
+    precision = PRECISIONS.get(
+        layer.nodes[0].inputs[0].dtype, "int8"
+    )  # a recurrence rounds its own
+    reason = f"{reason} {chosen_because}".rstrip()
+    return LayerRow(
+        layer.name, layer.kind, precision, reason, macs, weight_scale, scale, zero_point, 8
+    )

@@ -13,19 +13,17 @@ from relayq.passes.batching import BatchSignature
 from relayq.passes.quantization.layers import find_layers
 from relayq.passes.quantization.profiling.dataset import batches
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
-from relayq.passes.quantization.running import Compiler
 from relayq.passes.quantization.traits import is_float32
 from relayq.report.comparison import Comparison
 from relayq.report.errors import Histogram, LayerError, OutputError
 from relayq.report.layers import LayerRow, layers
 from relayq.report.probes import Meanings, Pairing, Probe
+from relayq.tuning.running import compiled
 
 _BINS = 64
 
 
-def measure(
-    reference: Function, qmod: IRModule, meanings: Meanings, dataset: Any, compiler: Compiler
-) -> Comparison:
+def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: Any) -> Comparison:
     """`reference` is the simplified float graph, with the inputs and outputs of `qmod`."""
     quantized, rows = qmod.main, layers(qmod)
     pairing = Pairing(reference, quantized, meanings)
@@ -36,8 +34,8 @@ def measure(
 
     exact_side = [*reference.outputs, *(x for watch in distinct for x in watch.exact_side)]
     quantized_side = [y for _, y in ends] + [w.probe.accumulated for w in distinct if w.probe]
-    run_exact = _Taps(reference.params, exact_side, compiler)
-    run_quantized = _Taps(quantized.params, quantized_side, compiler)
+    run_exact = _Taps(reference.params, exact_side)
+    run_quantized = _Taps(quantized.params, quantized_side)
     signature = BatchSignature(reference)
     calls = 0
     for batch in batches(dataset, reference):
@@ -69,10 +67,10 @@ def _watches(rows: Sequence[LayerRow], quantized: Function, pairing: Pairing) ->
 class _Taps:
     """A compiled graph that gives some of its tensors, by node."""
 
-    def __init__(self, params: Sequence[Node], wanted: Iterable[Node], compiler: Compiler) -> None:
+    def __init__(self, params: Sequence[Node], wanted: Iterable[Node]) -> None:
         self._params = params
         self._computed = [node for node in dict.fromkeys(wanted) if node not in params]
-        self._run = compiler(Function(params, self._computed or params))
+        self._run = compiled(Function(params, self._computed or params))
 
     def __call__(self, arrays: Sequence[Array]) -> dict[Node, Array]:
         values = dict(zip(self._computed, self._run(arrays), strict=False))

@@ -6,10 +6,10 @@ from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
-from relayq.passes.quantization.source_units import with_scales_as_gains
 from relayq.runtime.files import PathLike, atomic_write, quoted, read_bytes
 from relayq.storage import container
 from relayq.storage.checks import require_storable
+from relayq.storage.migrations import migrated
 
 __all__ = ["load", "save"]
 
@@ -25,6 +25,7 @@ def load(path: PathLike) -> IRModule:
     """Read what `save` wrote. Nothing in the file is executed."""
     contents = read_bytes(path, "the model")
     try:
-        return with_scales_as_gains(require_storable(parse_with_arrays(*container.read(contents))))
+        text, arrays, version = container.read(contents)
+        return migrated(require_storable(parse_with_arrays(text, arrays)), version)
     except Error as problem:
         raise Error(f"cannot load the model {quoted(path)}: {problem}") from None

@@ -15,27 +15,32 @@ from relayq.ir import Array, Function, IRModule, Node
 from relayq.ir.attributes import declared, require_kinds
 from relayq.ir.types import require
 from relayq.ops.fallback import reference
+from relayq.ops.formats import FORMATS
 from relayq.passes.quantization.attributes import (
+    ACCURACY,
     BORDER,
     GAINS,
     INNER_SUMS,
-    REASONS,
+    OPTIONS,
+    RECIPE,
     SIZES,
-    SOURCE_SCALES,
 )
 
 _MODULE_ATTRS = {
-    REASONS: Sequence[tuple[str, str]],
+    RECIPE: Sequence[tuple[str, str, str, Sequence[str]]],
+    ACCURACY: Sequence[tuple[str, float]],
+    OPTIONS: Sequence[tuple[str, Any]],
     SIZES: Sequence[tuple[str, int]],
     INNER_SUMS: Sequence[tuple[str, str]],
     BORDER: Sequence[tuple[str, Array | None, int | None]],
-    SOURCE_SCALES: Sequence[tuple[str, Array, Array | float]],
     GAINS: Sequence[tuple[str, Sequence[str], Array]],
 }
 
 
 def require_storable(mod: IRModule) -> IRModule:
     require_kinds(mod.attrs, _MODULE_ATTRS)
+    for _, name, *_ in mod.attrs.get(RECIPE, ()):
+        require(name in FORMATS, f"its recipe has the unknown format {name!r}")
     for node in _all_nodes(mod):
         try:
             require_kinds(node.attrs, declared(node.op))

@@ -16,7 +16,7 @@ from relayq.errors import Error
 from relayq.ir import Array
 from relayq.ir.types import DTYPES, require
 
-VERSION = 1
+VERSION = 2
 MAX_GRAPH_BYTES = 64 * 2**20
 # Every version starts with the magic and its number, and ends with the SHA-256 of all before it.
 _MAGIC = b"\x89RELAYQ\n"
@@ -51,8 +51,8 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def read(contents: bytes) -> tuple[str, list[Array]]:
-    """The text, and read-only arrays that share the memory of `contents`."""
+def read(contents: bytes) -> tuple[str, list[Array], int]:
+    """The text, read-only arrays that share the memory of `contents`, and the version."""
     body = memoryview(contents)[:-_DIGEST_BYTES]
     require(
         _MAGIC.startswith(contents[: len(_MAGIC)]),
@@ -64,8 +64,8 @@ def read(contents: bytes) -> tuple[str, list[Array]]:
     )
     _, version, graph_size = _HEADER.unpack_from(body)
     require(
-        version == VERSION,
-        f"it has format version {version}, and this relayq reads version {VERSION}; upgrade relayq",
+        1 <= version <= VERSION,
+        f"it has format version {version}, and this relayq reads up to {VERSION}; upgrade relayq",
     )
     graph_end = _HEADER.size + graph_size
     text, types = _graph(body[_HEADER.size : graph_end])
@@ -76,7 +76,7 @@ def read(contents: bytes) -> tuple[str, list[Array]]:
         arrays.append(_array(body[offset : offset + size], dtype, shape))
         offset += _aligned(size)
     require(offset == len(body), "its size is not that of its graph and arrays")
-    return text, arrays
+    return text, arrays, version
 
 
 def _graph(packed: memoryview) -> tuple[str, list[Any]]:

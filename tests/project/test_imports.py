@@ -22,6 +22,7 @@ ROWS = [
     {"kernels"},
     {"passes"},
     {"backend"},
+    {"tuning"},
     {"report"},
     {"frontend", "export", "storage", "data"},
 ]

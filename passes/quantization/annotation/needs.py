@@ -6,17 +6,18 @@ A rule sees a node after all its readers, so it knows whether the result will be
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from relayq import ops
 from relayq.ir import Function, Node, Role
-from relayq.ops import recurrent
+from relayq.ops import formats, recurrent
 from relayq.passes.quantization.annotation.regions import Regions
+from relayq.passes.quantization.layers import is_layer
 from relayq.passes.quantization.registry import Registry
-from relayq.passes.quantization.traits import is_float32, variable_inputs
+from relayq.passes.quantization.traits import is_elementwise, is_float32, variable_inputs
 
 # A smaller table saves less memory than its scales and their kernel cost.
 _SMALLEST_TABLE = 1024
@@ -28,10 +29,19 @@ class Need(enum.Enum):
     EITHER = enum.auto()  # codes, if the tensor is kept as codes anyway
     FUSED = enum.auto()  # the same, for a reader whose own result becomes codes
     CODES = enum.auto()  # uint8 with a static scale
-    ROWS = enum.auto()  # uint8 with a scale for each row, found at run time
+    ROWS = enum.auto()  # uint8 with a scale for each row or pixel, found at run time
     SAMPLES = enum.auto()  # the same, for each index of axis 0
+    WIDE = enum.auto()  # int16 with a static scale
     WEIGHT = enum.auto()  # a constant as int8, with output channels on axis 0
     TABLE = enum.auto()  # the same, always with a scale for each row
+
+
+_OF_FORMAT = {
+    formats.STATIC_UINT8: Need.CODES,
+    formats.SAMPLE_UINT8: Need.SAMPLES,
+    formats.ROW_UINT8: Need.ROWS,
+    formats.STATIC_INT16: Need.WIDE,
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Site:
 
     function: Function
     regions: Regions
-    layers: Collection[Node]  # those that will be int8
+    layers: Collection[Node]  # the integer ones
     integer_only: bool  # tables and integer products, in place of float epilogues
     rounded: bool  # the result is only ever read as codes, or on the way to codes
 
@@ -49,8 +59,7 @@ class Site:
         return Need.CODES if usable else Need.FLOAT
 
     def layer_reads_codes(self, operand: Node) -> bool:
-        readers = self.function.readers[operand]
-        return any(r in self.layers and r not in self.regions.by_rows for r in readers)
+        return any(map(self.regions.reads_codes, self.function.readers[operand]))
 
 
 # Gives the needs of the leading inputs; the others are read as they are.
@@ -58,11 +67,27 @@ AnnotateRule = Callable[[Node, Site], Sequence[Need]]
 annotate_rule: Registry[AnnotateRule] = Registry()
 
 
+def rule_for(node: Node, layers: Container[Node], skipped: Container[Node]) -> AnnotateRule | None:
+    """`layers` are the integer ones."""
+    if node in skipped or (is_layer(node) and node not in layers):
+        return None
+    return annotate_rule.find(node.op) or (elementwise if is_elementwise(node) else None)
+
+
+def is_table(node: Node) -> bool:
+    """Whether it looks up rows of an embedding table that is worth storing as int8."""
+    if node.op is not ops.take or node.attrs["axis"] != 0:
+        return False
+    table = node.inputs[0]
+    if not (table.is_const and is_float32(table) and table.rank == 2):
+        return False
+    large = table.value.size >= _SMALLEST_TABLE and table.value.shape[1] >= _NARROWEST_TABLE
+    return large and bool(np.isfinite(table.value).all())
+
+
 @annotate_rule(Role.LAYER)
 def _layer(node: Node, site: Site) -> Sequence[Need]:
-    if node not in site.regions.by_rows:
-        return Need.CODES, Need.WEIGHT
-    return Need.ROWS if node.op is ops.dense else Need.SAMPLES, Need.WEIGHT
+    return _OF_FORMAT[site.regions.formats[node]], Need.WEIGHT
 
 
 @annotate_rule(*recurrent.INTEGER_FORMS)
@@ -79,12 +104,7 @@ def _on_codes(node: Node, site: Site) -> Sequence[Need]:
 @annotate_rule(ops.take)
 def _take(node: Node, site: Site) -> Sequence[Need]:
     """An embedding table is int8, with a scale for each row."""
-    table = node.inputs[0]
-    if table.is_const and is_float32(table) and table.rank == 2 and node.attrs["axis"] == 0:
-        values = table.value
-        large = values.size >= _SMALLEST_TABLE and values.shape[1] >= _NARROWEST_TABLE
-        return [Need.TABLE if large and np.isfinite(values).all() else Need.FLOAT]
-    return _on_codes(node, site)
+    return [Need.TABLE] if is_table(node) else _on_codes(node, site)
 
 
 @annotate_rule(Role.JOIN)

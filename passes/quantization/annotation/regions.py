@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container, Mapping
 
 from relayq import ops
 from relayq.ir import Function, Node, Role, walk
+from relayq.ops.formats import ROW_UINT8, STATIC_UINT8, Format
 from relayq.passes.quantization.traits import MOVES, is_pointwise, variable_inputs
 
 
@@ -18,24 +19,23 @@ def _rescale_can_do(node: Node) -> bool:
 class Regions:
     """What lies around the int8 layers of a function.
 
-    `has_rule` tells the operators that quantization knows; `floats` are nodes that stay float.
-    `by_rows` are layers that must have run-time scales; with `allow_rows`, others may.
+    `layers` are the integer ones, with their formats. `has_rule` tells the operators that
+    quantization knows, and `floats` are nodes that stay float. A dense layer among `may_have_rows`
+    gets a scale for each row where its input is float anyway.
     """
 
     def __init__(
         self,
         function: Function,
-        layers: Collection[Node],
+        layers: Mapping[Node, Format],
         floats: Collection[Node],
         has_rule: Callable[[Node], bool],
-        by_rows: Collection[Node],
-        allow_rows: bool,
+        may_have_rows: Container[Node] = (),
     ) -> None:
         self._function = function
         # Tensors that a layer's kernel, or kernels on its codes, can make.
         self.integer: set[Node] = set()
-        # Layers with run-time scales, which a dense layer has where its input is float anyway.
-        self.by_rows: set[Node] = set()
+        self.formats = dict(layers)
         # Tensors that are still an accumulator, to which a rescale can add more terms.
         self.accumulators: set[Node] = set()
         # For each pointwise function of one tensor that a rescale cannot do, that tensor.
@@ -47,8 +47,9 @@ class Regions:
             role = node.op.quantization
             if node in layers:
                 natural = node.op is ops.dense and node.inputs[0] in computed_in_float
-                if node in by_rows or (allow_rows and natural):
-                    self.by_rows.add(node)
+                if natural and node in may_have_rows:
+                    self.formats[node] = ROW_UINT8
+                if not self.reads_codes(node):
                     computed_in_float.add(node)
                 elif node not in floats:
                     self.integer.add(node)
@@ -64,6 +65,10 @@ class Regions:
             if node.inputs and not rounded_anyway and (inherited or not _rescale_can_do(node)):
                 computed_in_float.add(node)
         self.is_mixed = self._has_float_between(layers)
+
+    def reads_codes(self, node: Node) -> bool:
+        """Whether it is a layer that can take a stored tensor, and whose sums can be rescaled."""
+        return self.formats.get(node) == STATIC_UINT8
 
     def is_private(self, node: Node) -> bool:
         return len(self._function.readers[node]) == 1

@@ -1,4 +1,4 @@
-"""What the options keep in float."""
+"""What the options keep in float, or at another precision."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ def skipped_nodes(function: Function, config: QConfig) -> dict[Node, str]:
     skipped: dict[Node, str] = {}
     if config.skip or config.debug_enabled_ops is not None:
         skipped = _by_pattern(function, layers, config)
+    fixed = fixed_precisions(function, config).items()
+    skipped |= {node: why for node, (precision, why) in fixed if precision == "float32"}
     convolutions = [layer for layer in layers if layer.kind == "nn.conv2d"]
     for index, layer in enumerate(convolutions):
         if index in config.skip_conv_layers:
@@ -32,12 +34,24 @@ def skipped_nodes(function: Function, config: QConfig) -> dict[Node, str]:
     return skipped
 
 
+def fixed_precisions(function: Function, config: QConfig) -> dict[Node, tuple[str, str]]:
+    """What `precision` asks of each node, with a sentence that says so. The last pattern wins."""
+    if not config.precision:
+        return {}
+    names = _Names(function, find_layers(function))
+    return {
+        node: (precision, f"It matches {pattern!r} in precision.")
+        for pattern, precision in config.precision
+        for node in names.matching(pattern, "precision")
+    }
+
+
 def _by_pattern(function: Function, layers: list[Layer], config: QConfig) -> dict[Node, str]:
     names = _Names(function, layers)
     skipped = {
         node: f"It matches {pattern!r} in skip."
         for pattern in config.skip
-        for node in names.matching(pattern)
+        for node in names.matching(pattern, "skip")
     }
     if config.debug_enabled_ops is not None:
         enabled = set().union(*map(names.of_kind, config.debug_enabled_ops))
@@ -66,7 +80,7 @@ class _Names:
                 _enter(self.tensors, _own_names(node) - tails, node)
                 _enter(self.kinds, _kinds(node), node)
 
-    def matching(self, pattern: str) -> set[Node]:
+    def matching(self, pattern: str, option: str) -> set[Node]:
         found = (
             self.layers.get(pattern)
             or self.tensors.get(pattern)
@@ -78,8 +92,8 @@ class _Names:
         if not found:
             hint = suggest(pattern, [*self.layers, *self.kinds])
             raise Error(
-                f"skip has {pattern!r}, which matches no layer, tensor or kind of operator in this "
-                f"model (relayq.layers(mod) lists its layers){hint}"
+                f"{option} has {pattern!r}, which matches no layer, tensor or kind of operator in "
+                f"this model (relayq.layers(mod) lists its layers){hint}"
             )
         return found
 

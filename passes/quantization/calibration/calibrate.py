@@ -1,82 +1,98 @@
-"""Calibrate: give the markers of an annotated graph their scales, from data."""
+"""Calibrate: give the markers of an annotated graph their scales, from a profile."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 from relayq.errors import Error
-from relayq.ir import IRModule, require_module
+from relayq.ir import Function, IRModule, Node, transform
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.attributes import SIZES
-from relayq.passes.quantization.calibration.calibrator import Calibrator
-from relayq.passes.quantization.calibration.diagnosis import check_data, warn
-from relayq.passes.quantization.calibration.draft import with_grids
-from relayq.passes.quantization.calibration.weights import settle_weights
-from relayq.passes.quantization.config import QConfig, current_qconfig
-from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.profiling.observe import observe, rebatched, tensors_to_profile
-from relayq.passes.quantization.profiling.profile import Profile
-from relayq.passes.quantization.running import Compiler
-from relayq.passes.quantization.scales import global_grid
+from relayq.passes.quantization.calibration.modes import MODES, wide_range
+from relayq.passes.quantization.calibration.sharing import SharedRanges
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
+from relayq.passes.quantization.profiling.statistics import Statistics
+from relayq.passes.quantization.scales import Grid, Range, activation_grid, global_grid, wide_grid
 
 
 class Calibrate:
-    """Fill in the scales from a dataset or a `Profile`. `compiler` makes a function runnable."""
+    """It changes scales and nothing else. With no profile, every tensor gets the global scale."""
 
-    def __init__(
-        self, dataset: Any, compiler: Compiler, *, profile: Profile | None = None, **options: Any
-    ) -> None:
-        if isinstance(dataset, Profile) and profile is None:
-            dataset, profile = None, dataset
-        if profile is not None and not isinstance(profile, Profile):
-            raise Error(
-                "profile must come from relayq.profile or relayq.load_profile, "
-                f"but is a {type(profile).__name__}"
+    def __init__(self, profile: Profile | None, config: QConfig) -> None:
+        self._config = config
+        self._profile = None if config.calibrate_mode == "global_scale" else profile
+        # A search calibrates many graphs from one profile.
+        self._best_range = functools.cache(lambda seen: MODES[config.calibrate_mode](seen, config))
+
+    def __call__(self, annotated: IRModule) -> IRModule:
+        if self._profile is None:
+            return annotated.with_main(_with_grids(annotated.main, self._global_grid))
+        tensors = _Tensors(annotated.main, self._profile)
+        if missing := tensors.missing:
+            raise Error(f"the profile has no range for {min(missing)!r}: pass the dataset instead")
+        shared = self._shared(annotated.main, tensors)
+
+        def grid(marker: Node, own: Grid) -> Grid:
+            if own.dtype == "uint8":
+                return activation_grid(shared[marker], self._config)
+            limits = tensors.range(
+                marker, lambda seen: wide_range(seen, own.bounds[1], self._config)
             )
-        if profile is not None and dataset is not None:
-            raise Error("pass a dataset or a profile, not both; `Profile.merge` joins two profiles")
-        self.config = current_qconfig().updated(**options)
-        self.dataset, self.profile, self.compiler = dataset, profile, compiler
-        mode = self.config.calibrate_mode
-        if dataset is None and profile is None and mode not in ("auto", "global_scale"):
-            raise Error(f"calibrate_mode={mode!r} needs data: pass a dataset or a profile")
+            return wide_grid(limits, own.bounds[1], self._config)
 
-    def __call__(self, mod: IRModule) -> IRModule:
-        mod = name_layers(require_module(mod))
-        if self.dataset is None and self.profile is None:
-            return _without_data(mod, self.config)
-        calibrator = self.calibrator(mod)
-        calibrator.warn_of_damage(calibrator.result)
-        return calibrator.result
+        return annotated.with_main(_with_grids(annotated.main, grid))
 
-    def calibrator(self, mod: IRModule, *, any_floats: bool = False) -> Calibrator:
-        """With `any_floats`, the profile also serves whichever layers are later kept in float."""
-        config = self.config
-        function, plain = markers.strip(mod.main)
-        if self.profile is None:
-            tensors = [plain[node] for node in mod.main.nodes if markers.grid_of(node)]
-            tensors += tensors_to_profile(function) if any_floats else []
-            plain_ranges = config.calibrate_mode in ("max", "global_scale")
-            profile = observe(
-                function, tensors, self.dataset, self.compiler, ranges_only=plain_ranges
-            )
-        else:
-            self.profile.require_of(function)
-            profile = rebatched(self.profile, function, self.compiler)
-        if config.calibrate_mode != "global_scale":
-            check_data(list((self.profile or profile).samples.values()))
-        mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})
-        return Calibrator(mod, profile, config, self.compiler)
+    def unfit_for_codes(self, annotated: IRModule) -> set[str]:
+        """Keys of tensors that the profile lacks, or whose readers want very different ranges."""
+        if self._profile is None:
+            return set()
+        tensors = _Tensors(annotated.main, self._profile)
+        if tensors.missing:
+            return tensors.missing
+        return {
+            tensors.keys.get(x, "") for x in self._shared(annotated.main, tensors).too_coarse
+        } - {""}
+
+    def _shared(self, annotated: Function, tensors: _Tensors) -> SharedRanges:
+        return SharedRanges(
+            annotated, lambda x: tensors.range(x, self._best_range), tensors.is_pinned
+        )
+
+    def _global_grid(self, marker: Node, own: Grid) -> Grid:
+        if own.dtype == "uint8":
+            return global_grid(self._config)
+        return wide_grid((0, self._config.global_scale), own.bounds[1], self._config)
 
     def __repr__(self) -> str:
         return "Calibrate()"
 
 
-def _without_data(mod: IRModule, config: QConfig) -> IRModule:
-    if config.calibrate_mode == "auto":
-        warn(
-            f"there is no calibration data, so activations are clipped at {config.global_scale:g} "
-            "whatever their range: pass a dataset, or calibrate_mode='global_scale' to accept this"
-        )
-    function = with_grids(mod.main, lambda marker: global_grid(config))
-    return mod.with_main(settle_weights(function, config))
+class _Tensors:
+    """What a profile has seen of the tensor under each static marker."""
+
+    def __init__(self, annotated: Function, profile: Profile) -> None:
+        function, self._plain = markers.strip(annotated)
+        keys, marked = tensor_keys(function), filter(markers.static_grid_of, annotated.nodes)
+        self.keys = {x: keys[self._plain[x]] for x in marked if not self._plain[x].is_const}
+        self.missing = set(self.keys.values()) - profile.tensors.keys()
+        self._seen = profile.tensors
+
+    def range(self, marker: Node, choose: Callable[[Statistics], Range]) -> Range:
+        if marker not in self.keys:
+            value = self._plain[marker].value
+            return float(value.min(initial=0)), float(value.max(initial=0))
+        seen = self._seen[self.keys[marker]]
+        return seen.pinned or choose(seen)
+
+    def is_pinned(self, marker: Node) -> bool:
+        return marker in self.keys and self._seen[self.keys[marker]].pinned is not None
+
+
+def _with_grids(function: Function, grid: Callable[[Node, Grid], Grid]) -> Function:
+    def visit(node: Node, inputs: Sequence[Node]) -> Node:
+        if own := markers.static_grid_of(node):
+            return markers.mark_activation(inputs[0], grid(node, own))
+        return node.with_inputs(inputs)
+
+    return transform(function, visit)

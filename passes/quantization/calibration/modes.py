@@ -18,6 +18,8 @@ _KL_STRIDE = 16
 _KL_LEAST_KEPT = 0.998
 # Clipping errs to one side, so its errors add up in the next layer, where rounding's cancel.
 _CLIPPING_WEIGHT = 4.0
+# An int16 range leaves this much room for larger values, as long as the seen ones keep these codes.
+_HEADROOM, _FEWEST_WIDE_CODES = 4, 2047
 _MSE_FRACTIONS = np.geomspace(1, 1 / 16, 49)
 
 
@@ -48,7 +50,7 @@ def kl_divergence(statistics: Statistics, config: QConfig) -> Range:
     if not len(statistics.histogram()[2]):
         return low, high
     signed = config.symmetric or (low < 0 < high)
-    levels = 2 ** (config.nbit_input - signed)
+    levels = 2 ** (config.byte_bits - signed)
     counts = _linear_magnitudes(statistics, top)
     mass, occupied, entropy = (
         np.concatenate([[0], np.cumsum(x)]) for x in (counts, counts > 0, _x_log_y(counts, counts))
@@ -78,6 +80,15 @@ def auto(statistics: Statistics, config: QConfig) -> Range:
     """Of the other modes' ranges, the one that should harm the tensor's readers least."""
     ranges = [mode(statistics, config) for mode in (largest, percentile, kl_divergence, mse)]
     return SquaredError(statistics, config, _CLIPPING_WEIGHT).best(*np.transpose(ranges))
+
+
+def wide_range(statistics: Statistics, largest_code: int, config: QConfig) -> Range:
+    """With 16 bits, clipping gains nothing, so only the mode that is defined by it clips."""
+    if config.calibrate_mode == "percentile":
+        return percentile(statistics, config)
+    room = np.clip(largest_code / _FEWEST_WIDE_CODES, 1, _HEADROOM)
+    low, high = np.multiply(statistics.range, room if config.calibrate_mode == "auto" else 1)
+    return float(low), float(high)
 
 
 MODES: dict[str, Callable[[Statistics, QConfig], Range]] = {

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from relayq.ir import Array, IRModule
+from relayq.ops.formats import FLOAT32
 from relayq.passes.bind import BindParams
-from relayq.passes.quantization.attributes import REASONS
 from relayq.passes.quantization.imported.constants import fold_constants
 from relayq.passes.quantization.imported.integer_layers import with_weight_scales
 from relayq.passes.quantization.imported.operators import dequantize_linear, quantize_linear
 from relayq.passes.quantization.imported.realization import GivenScales
 from relayq.passes.quantization.layers import find_layers, name_layers, nested_nodes
+from relayq.passes.quantization.recipe import Choice, with_choices
 
 # The module attribute that says so.
 PREQUANTIZED = "prequantized"
@@ -32,4 +33,5 @@ def realize_given_scales(
     mod = mod.with_main(with_weight_scales(GivenScales(function, stored, reasons).function))
     if not any("weight_scale" in layer.nodes[0].attrs for layer in find_layers(mod.main)):
         return mod, {}  # every layer is float, and `relayq.quantize` can still change that
-    return mod.with_attrs(**{REASONS: tuple(reasons.items()), PREQUANTIZED: True}), {}
+    floats = {name: Choice(FLOAT32, reason) for name, reason in reasons.items()}
+    return with_choices(mod, floats).with_attrs(**{PREQUANTIZED: True}), {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -10,19 +10,22 @@ from relayq.ir import Array, Function, Node, const, transform
 from relayq.ops import qnn
 from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.layers import channel_axis, channel_shape
-from relayq.passes.quantization.profiling.statistics import Statistics
+from relayq.passes.quantization.layers import channel_axis, channel_shape, choice_name
+from relayq.passes.quantization.profiling.profile import Profile
 
 
 def with_bias_corrections(
-    calibrated: Function, function: Function, statistics: Mapping[Node, Statistics]
+    calibrated: Function, profile: Profile, layers: Container[str] | None = None
 ) -> Function:
-    """`statistics` are by node of `function`, the float graph under the markers."""
-    plain = markers.correspondence(calibrated, function)
+    """For the named layers, or for all."""
+    function, plain = markers.strip(calibrated)
+    statistics = profile.by_node(function)
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:
         node = old.with_inputs(inputs)
-        if not _wants_correction(old, calibrated):
+        if not _wants_correction(old, calibrated) or not (
+            layers is None or choice_name(old) in layers
+        ):
             return node
         seen = statistics.get(plain[old].inputs[0])
         if seen is None or (means := seen.channel_means(channel_axis(old))) is None:
@@ -36,7 +39,7 @@ def with_bias_corrections(
 def _wants_correction(node: Node, function: Function) -> bool:
     """A row with a scale of its own may be far smaller than the mean, so such layers get none."""
     is_weighted = node.op in qnn.FORMS and any(map(markers.weights_of, node.inputs[1:2]))
-    if not (is_weighted and markers.grid_of(node.inputs[0])):
+    if not (is_weighted and markers.static_grid_of(node.inputs[0])):
         return False
     return not any(reader.op is bias_correction for reader in function.readers[node])
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -12,10 +12,51 @@ from tqdm import tqdm
 from relayq.errors import Error
 from relayq.ir import Array, Function, Symbolic
 from relayq.passes.batching import BatchSignature, require_samples
+from relayq.passes.quantization.profiling.statistics import HUGE
 from relayq.runtime.feeds import Signature, as_array
 
+# Enough to show the gap below a few corrupt samples.
+_PEAKS = 8
 
-def batches(dataset: Any, function: Function) -> Iterator[list[Array]]:
+
+class Peak(NamedTuple):
+    """The largest magnitude of one input in one sample."""
+
+    value: float
+    where: str = ""  # which a saved profile does not keep
+
+
+def peak_of(array: Array) -> float:
+    magnitudes = np.abs(array)
+    return float(magnitudes.max(initial=0, where=magnitudes < np.float64(HUGE)))
+
+
+def highest(peaks: Iterable[Peak]) -> tuple[Peak, ...]:
+    return tuple(sorted(peaks, reverse=True)[:_PEAKS])
+
+
+class Census:
+    """The number of samples that were read, and the highest peaks of each float input."""
+
+    def __init__(self, function: Function) -> None:
+        self._params = function.params
+        self.count = 0
+        self.peaks: dict[str, tuple[Peak, ...]] = {}
+
+    def add(self, samples: list[list[Array]], item: int, names: Sequence[str]) -> None:
+        self.count += len(samples)
+        for row, arrays in enumerate(samples):
+            place = f"item {item}" + f", sample {row}" * (len(samples) > 1)
+            where = repr(names[row]) if len(names) == len(samples) else place
+            for param, array in zip(self._params, arrays, strict=True):
+                if array.dtype.kind == "f":
+                    found = (*self.peaks.get(param.label, ()), Peak(peak_of(array), where))
+                    self.peaks[param.label] = highest(found)
+
+
+def batches(
+    dataset: Any, function: Function, census: Census | None = None
+) -> Iterator[list[Array]]:
     """Each item's checked arrays, in input order. A terminal shows the progress."""
     signature = BatchSignature(function)
     items = _items(dataset, signature, function)
@@ -29,6 +70,8 @@ def batches(dataset: Any, function: Function) -> Iterator[list[Array]]:
                 raise Error(f"calibration item {index}: {problem}") from None
             if not arrays or any(array.size for array in arrays):
                 empty = False
+                if census is not None:
+                    census.add(list(signature.samples(arrays)), index, getattr(item, "samples", ()))
                 yield arrays
             bar.update()
     if empty:

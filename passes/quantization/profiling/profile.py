@@ -6,7 +6,7 @@ import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, Node
 from relayq.passes.quantization.layers import is_layer
 from relayq.passes.quantization.profiling import profile_file
+from relayq.passes.quantization.profiling.dataset import Peak, highest
 from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.traits import is_float32
 from relayq.runtime.files import PathLike
@@ -50,6 +51,8 @@ class Profile:
     tensors: Mapping[str, Statistics]  # by `tensor_keys`
     sizes: Mapping[str, int]  # the largest value of each symbolic size
     samples: Mapping[bytes, Sample]  # by key, ascending
+    count: int = 0  # of all the samples that were read; 0 if that is not known
+    peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)  # by input, highest first
 
     def merge(self, other: Profile) -> Profile:
         """The profile of both datasets together."""
@@ -63,6 +66,11 @@ class Profile:
             {key: mine.merge(other.tensors[key]) for key, mine in self.tensors.items()},
             largest_sizes(self.sizes, other.sizes),
             choose_samples({**self.samples, **other.samples}),
+            self.count + other.count if self.count and other.count else 0,
+            {
+                name: highest([*self.peaks.get(name, ()), *other.peaks.get(name, ())])
+                for name in sorted({*self.peaks, *other.peaks})
+            },
         )
 
     def by_node(self, function: Function) -> dict[Node, Statistics]:
@@ -83,7 +91,10 @@ class Profile:
 
     def save(self, path: PathLike) -> None:
         """Write YAML to `path`. `PATH.samples`, beside it, holds some of the dataset's inputs."""
-        profile_file.write(path, self.fingerprint, self.tensors, self.sizes, self.samples.values())
+        peaks = {name: [peak.value for peak in each] for name, each in self.peaks.items()}
+        pairs = list(self.samples.values())
+        contents = (self.fingerprint, self.tensors, self.sizes, pairs, self.count, peaks)
+        profile_file.write(path, profile_file.Contents(*contents))
 
     def __repr__(self) -> str:
         return f"<profile of {len(self.tensors)} tensors, with {len(self.samples)} samples>"
@@ -91,9 +102,11 @@ class Profile:
 
 def load_profile(path: PathLike) -> Profile:
     """Read what `Profile.save` wrote. A range that was edited by hand is used as it stands."""
-    fingerprint, tensors, sizes, pairs = profile_file.read(path)
+    fingerprint, tensors, sizes, pairs, count, values = profile_file.read(path)
     samples = [Sample(*pair) for pair in pairs]
-    return Profile(fingerprint, tensors, sizes, choose_samples({s.key: s for s in samples}))
+    peaks = {name: highest(map(Peak, each)) for name, each in values.items()}
+    chosen = choose_samples({sample.key: sample for sample in samples})
+    return Profile(fingerprint, tensors, sizes, chosen, count, peaks)
 
 
 def _difference(names: Collection[str]) -> str:

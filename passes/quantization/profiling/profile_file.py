@@ -6,9 +6,9 @@ import hashlib
 import io
 import math
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
@@ -28,17 +28,21 @@ _HEADING = b"# To set a tensor's range by hand, change its [min, max] under `ran
 Pair = tuple[tuple[Array, ...], tuple[Array, ...]]
 
 
+class Contents(NamedTuple):
+    fingerprint: str
+    tensors: Mapping[str, Statistics]
+    sizes: Mapping[str, int]
+    samples: Sequence[Pair]
+    total: int  # of the samples that were read
+    peaks: Mapping[str, Sequence[float]]
+
+
 def samples_path(path: PathLike) -> Path:
     return Path(f"{as_path(path)}.samples")
 
 
-def write(
-    path: PathLike,
-    fingerprint: str,
-    tensors: Mapping[str, Statistics],
-    sizes: Mapping[str, int],
-    samples: Iterable[Pair],
-) -> None:
+def write(path: PathLike, contents: Contents) -> None:
+    fingerprint, tensors, sizes, samples, count, peaks = contents
     arrays = {
         f"sample {number} {side} {index}": array
         for number, pair in enumerate(samples)
@@ -56,6 +60,8 @@ def write(
         "fingerprint": fingerprint,
         "samples": {"file": beside.name, "sha256": hashlib.sha256(packed.getbuffer()).hexdigest()},
         "sizes": dict(sizes),
+        "count": count,
+        "peaks": dict(peaks),
         "ranges": {name: list(s.pinned or s.range) for name, s in tensors.items()},
         "histograms": {name: _histogram(n, s) for n, (name, s) in enumerate(tensors.items())},
     }
@@ -79,7 +85,7 @@ def _histogram(number: int, statistics: Statistics) -> dict[str, Any]:
     }
 
 
-def read(path: PathLike) -> tuple[str, dict[str, Statistics], dict[str, int], list[Pair]]:
+def read(path: PathLike) -> Contents:
     text = read_text(path, "the profile")
     try:
         document = _parse(text.replace(":\N{NO-BREAK SPACE}", ": "))  # as pasted from a web page
@@ -98,7 +104,11 @@ def read(path: PathLike) -> tuple[str, dict[str, Statistics], dict[str, int], li
             name: _statistics(name, ranges[name], histograms[name], arrays) for name in ranges
         }
         sizes = {name: int(size) for name, size in document["sizes"].items()}
-        return str(document["fingerprint"]), tensors, sizes, _samples(arrays)
+        count, listed = int(document.get("count", 0)), document.get("peaks", {})
+        peaks = {name: list(map(float, values)) for name, values in listed.items()}
+        return Contents(
+            str(document["fingerprint"]), tensors, sizes, _samples(arrays), count, peaks
+        )
     except KeyError as key:
         raise Error(f"cannot load the profile {quoted(path)}: it lacks the entry {key}") from None
     except yaml.MarkedYAMLError as problem:

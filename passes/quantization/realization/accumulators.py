@@ -13,7 +13,7 @@ from relayq.ops import qnn
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_shape
-from relayq.passes.quantization.realization.values import Accumulator, Codes, Rows
+from relayq.passes.quantization.realization.values import Accumulator, Codes, Rows, Wide
 from relayq.passes.quantization.scales import power2_above
 from relayq.passes.simplification.matching import constant
 
@@ -51,6 +51,8 @@ def round_to_fit(accumulator: Accumulator, scale: Any, config: QConfig) -> Round
         codes = weights.codes(scale)
         if isinstance(data, Codes):
             low, high = accumulator_bounds(codes, data.grid.zero_point)
+        elif isinstance(data, Wide):
+            low, high = accumulator_bounds(codes, 0, data.grid.bounds)
         else:  # any zero point may come
             low, high = accumulator_bounds(codes, 0)
             low, high = low - high, high - low
@@ -65,14 +67,16 @@ def integer_layer(accumulator: Accumulator, rounded: Rounded, bias: Array | None
     layer, data, weights = accumulator
     scale = np.asarray(rounded.scale if weights.scale.ndim else rounded.scale[0], np.float32)
     attrs = {**layer.attrs, "weight_scale": freeze(scale), "zero_point": 0}
-    if isinstance(data, Codes):
+    if not isinstance(data, Rows):
         attrs.update(zero_point=data.grid.zero_point, input_scale=data.grid.scale)
-    operands = (
-        data.node if isinstance(data, Codes) else data.codes,
-        constant(rounded.codes, "int8"),
-    )
+        codes = data.node
+    elif layer.op is ops.conv_transpose:  # its results meet different weights, so none share a sum
+        codes = ops.cast(data.codes, dtype="int16") - ops.cast(data.zero_point, dtype="int16")
+    else:
+        codes = data.codes
+    operands = (codes, constant(rounded.codes, "int8"))
     total = Node(qnn.FORMS[layer.op], operands, attrs, origin=layer.origin)
-    if isinstance(data, Rows):
+    if isinstance(data, Rows) and codes is data.codes:
         column_sums = channel_constant(
             accumulator, rounded.codes.reshape(len(rounded.codes), -1).sum(1), "int32"
         )

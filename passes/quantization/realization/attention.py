@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from relayq import ops
 from relayq.ir import IRModule, Node, transform
 from relayq.ops import qnn
-from relayq.passes.quantization.attributes import NO_WEIGHTS, REASONS
+from relayq.passes.quantization.recipe import choices_of
 
 
 def with_coarse_attention(mod: IRModule) -> IRModule:
-    """What follows an int8 layer loses nothing more to 12 bits. A skipped one is left exact."""
-    allowed = {name for name, reason in mod.attrs.get(REASONS, ()) if reason == NO_WEIGHTS}
+    """What follows an int8 layer loses nothing more to 12 bits. The recipe says where it may."""
+    allowed = {name for name, choice in choices_of(mod).items() if choice.input.is_integer}
     after_int8: set[Node] = set()
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:

@@ -14,6 +14,7 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Node, Role, const
 from relayq.ops import qnn, recurrent
+from relayq.ops.formats import Scale
 from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.config import QConfig
@@ -27,6 +28,7 @@ from relayq.passes.quantization.realization.values import (
     Sum,
     Term,
     Value,
+    Wide,
 )
 from relayq.passes.quantization.registry import Registry
 from relayq.passes.quantization.scales import Grid, power2_above
@@ -58,23 +60,22 @@ def _layer(node: Node, inputs: Sequence[Value], context: Context) -> Value | Non
     if node.op not in qnn.FORMS:
         return None
     data, weights = inputs[0], markers.weights_of(node.inputs[1])
-    if weights and node.op is ops.conv and markers.marks_samples(node.inputs[0]):
-        return _conv_by_samples(node, weights, context)
-    usable = isinstance(data, Codes) or (isinstance(data, Rows) and node.op is ops.dense)
-    if not usable or weights is None:
+    if weights and markers.run_time_scale_of(node.inputs[0]) is Scale.SAMPLE:
+        return _by_samples(node, weights, context)
+    if weights is None or not isinstance(data, Codes | Wide | Rows):
         return None
-    assert isinstance(data, Codes | Rows)
     return Sum(Accumulator(node, data, weights))
 
 
-def _conv_by_samples(node: Node, weights: Weights, context: Context) -> Sum:
-    """A kernel pads with a zero point known in advance, so here the floats are padded first."""
+def _by_samples(node: Node, weights: Weights, context: Context) -> Sum:
+    """A kernel pads with a zero point known in advance, so a convolution's floats are padded."""
     x, padding = context.as_float(node.inputs[0].inputs[0]), list(node.attrs["padding"])
-    if any(amount != 0 for pair in padding for amount in pair):
+    attrs = dict(node.attrs)
+    if node.op is ops.conv and any(amount != 0 for pair in padding for amount in pair):
         padding.insert(channel_axis(node) - 1, (0, 0))
-        x = ops.pad(x, pad_width=[(0, 0), *padding])
-    layer = node.replace(inputs=[x, node.inputs[1]], attrs={**node.attrs, "padding": ()})
-    return Sum(Accumulator(layer, Rows(*markers.quantize_samples(x)), weights))
+        x, attrs["padding"] = ops.pad(x, pad_width=[(0, 0), *padding]), ()
+    rows = Rows(*markers.quantize_at_run_time(x, Scale.SAMPLE, channel_axis(node)))
+    return Sum(Accumulator(node.replace(inputs=[x, node.inputs[1]], attrs=attrs), rows, weights))
 
 
 @realize_rule(*recurrent.INTEGER_FORMS)

@@ -10,16 +10,25 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Function, IRModule, Node, const, inherit, map_functions, require_module
 from relayq.ops import qnn
+from relayq.ops.formats import Scale
 from relayq.ops.simulation import simulated_dequantize
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.attributes import INNER_SUMS
+from relayq.passes.quantization.attributes import INNER_SUMS, OPTIONS
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.realization.accumulators import float_layer, round_to_fit
 from relayq.passes.quantization.realization.attention import with_coarse_attention
 from relayq.passes.quantization.realization.fixed_point import requantize
 from relayq.passes.quantization.realization.inner_names import InnerNames, named
 from relayq.passes.quantization.realization.integer_forms import realize_rule
-from relayq.passes.quantization.realization.values import UNLIMITED, Codes, Rows, Sum, Term, Value
+from relayq.passes.quantization.realization.values import (
+    UNLIMITED,
+    Codes,
+    Rows,
+    Sum,
+    Term,
+    Value,
+    Wide,
+)
 from relayq.passes.quantization.scales import Grid
 from relayq.passes.quantization.traits import is_pointwise, variable_inputs
 
@@ -34,8 +43,10 @@ class Realize:
         mod = require_module(mod)
         realization = Realization(mod.main, self.config)
         inner = {INNER_SUMS: realization.inner_sums} if realization.inner_sums else {}
-        mod = mod.with_main(realization.function).with_attrs(**inner)
-        return with_coarse_attention(mod) if self.config.adaptive else mod
+        attrs = {key: value for key, value in mod.attrs.items() if key != OPTIONS} | inner
+        return with_coarse_attention(
+            IRModule({**mod.functions, "main": realization.function}, attrs)
+        )
 
     def __repr__(self) -> str:
         return "Realize()"
@@ -85,9 +96,14 @@ class Realization:
     def _realized(self, node: Node) -> Value:
         if grid := markers.grid_of(node):
             return self.as_codes(node.inputs[0], grid)
-        if markers.marks_rows(node):
+        if grid := markers.static_grid_of(node):
+            return Wide(self._adopt(self._quantized(node.inputs[0], grid), node), grid)
+        if markers.run_time_scale_of(node) is Scale.ROW:
             scale, zero_point = map(self.as_float, node.inputs[1:])
-            return Rows(self._adopt(scale.inputs[0][0], node), scale, zero_point)
+            is_moved = scale.op is ops.transpose
+            codes = (scale.inputs[0] if is_moved else scale).inputs[0][0]
+            codes = ops.transpose(codes, **scale.attrs) if is_moved else codes
+            return Rows(self._adopt(codes, node), scale, zero_point)
         if node.op is simulated_dequantize:
             return self.as_float(node.inputs[0])
         inputs = [self._values[operand] for operand in node.inputs]
@@ -120,8 +136,8 @@ class Realization:
             if value.grid == grid:
                 return value
             value = Sum(terms=(Term.of(value),))
-        if isinstance(value, Sum) and not (
-            value.accumulator and isinstance(value.accumulator.data, Rows)
+        if isinstance(value, Sum) and (
+            value.accumulator is None or isinstance(value.accumulator.data, Codes)
         ):
             codes, rounded = requantize(value, grid, self.config)
             names = InnerNames.of(node, value, self._values)
@@ -133,9 +149,12 @@ class Realization:
         elif curve := self._curves.get(node):
             codes = qnn.lookup(curve.codes, const(grid.encode(curve.values)))
         else:
-            scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, "uint8")
-            codes = qnn.quantize(self.as_float(node), scale, zero_point, bounds=grid.bounds)
+            codes = self._quantized(node, grid)
         return Codes(self._adopt(codes, node), grid)
+
+    def _quantized(self, node: Node, grid: Grid) -> Node:
+        scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, grid.dtype)
+        return qnn.quantize(self.as_float(node), scale, zero_point, bounds=grid.bounds)
 
     def as_float(self, node: Node) -> Node:
         value = self._values[node]
@@ -146,6 +165,8 @@ class Realization:
                 zero_point = ops.cast(value.zero_point, dtype="int32")
                 centred = ops.cast(value.codes, dtype="int32") - zero_point
                 result = qnn.dequantize(centred, value.scale)
+            elif isinstance(value, Wide):
+                result = qnn.dequantize(value.node, const(value.grid.scale, "float32"))
             else:
                 total = value if isinstance(value, Sum) else Sum(terms=(Term.of(value),))
                 result = self._dequantized(total, InnerNames.of(node, total, self._values))

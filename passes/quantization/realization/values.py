@@ -23,8 +23,15 @@ class Codes(NamedTuple):
     grid: Grid
 
 
+class Wide(NamedTuple):
+    """An int16 tensor with a static scale. Only layers read one."""
+
+    node: Node
+    grid: Grid
+
+
 class Rows(NamedTuple):
-    """A uint8 tensor whose rows have scales and zero points of their own."""
+    """A uint8 tensor whose rows, pixels or samples have scales and zero points of their own."""
 
     codes: Node
     scale: Node
@@ -58,7 +65,7 @@ class Accumulator(NamedTuple):
     """A layer whose weights are not rounded yet: their final scales depend on what reads it."""
 
     layer: Node  # the annotated float node
-    data: Codes | Rows
+    data: Codes | Wide | Rows
     weights: Weights
 
 
@@ -76,4 +83,4 @@ class Sum:
 
 
 # A node stands for itself: a float tensor, or one that quantization leaves alone.
-Value: TypeAlias = Node | Codes | Rows | Sum
+Value: TypeAlias = Node | Codes | Wide | Rows | Sum

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from relayq.ir import Array, Function, Node, TensorType, dims, substitute, variable, walk
 from relayq.passes.quantization.layers import count
-from relayq.passes.quantization.running import Compiler, Runner, input_sizes, showing
+from relayq.tuning.running import input_sizes, showing
 
 # A compiled part holds a packed copy of its weights.
 _PART_BYTES = 192 << 20
@@ -17,10 +17,8 @@ _KEPT_BYTES = 96 << 20
 class Sweep:
     """Each request runs only what earlier ones have not, from the tensors that those left."""
 
-    def __init__(
-        self, function: Function, samples: Sequence[Sequence[Array]], compiler: Compiler
-    ) -> None:
-        self._function, self._compiler = function, compiler
+    def __init__(self, function: Function, samples: Sequence[Sequence[Array]]) -> None:
+        self._function = function
         self._sizes = [input_sizes(function.params, inputs) for inputs in samples]
         self._kept = [dict(zip(function.params, inputs, strict=True)) for inputs in samples]
         self._done = set(function.params)
@@ -54,7 +52,7 @@ class Sweep:
         computed = [x for x in dict.fromkeys([*shown, *left]) if x not in self._kept[0]]
         params = {x: variable(f"kept {index}", x.tensor) for index, x in enumerate(given)}
         rest = Function(params.values(), substitute(computed, params))
-        run = showing(rest, rest.outputs, self._compiler)
+        run = showing(rest, rest.outputs)
         kept = []
         for values in self._kept:
             values = values | dict(zip(computed, run(list(values.values())), strict=True))
@@ -75,16 +73,6 @@ class Sweep:
         size = sum(4 * count(x.tensor.size, sizes) for x in inner for sizes in self._sizes)
         fits = size <= max(_KEPT_BYTES, weight_bytes(walk(part)))
         return [*function.params, *inner] if fits else []
-
-
-def in_parts(function: Function, compiler: Compiler) -> Runner:
-    """Compiles the parts again at each call, so that only one is ever in memory."""
-
-    def run(arrays: Sequence[Array]) -> list[Array]:
-        [values] = Sweep(function, [arrays], compiler).show(function.outputs)
-        return [values[output] for output in function.outputs]
-
-    return run
 
 
 def weight_bytes(nodes: Iterable[Node]) -> int:

@@ -1,4 +1,4 @@
-"""Running a graph from inside a pass."""
+"""Running a graph to see its inner tensors."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from typing import TypeAlias
 import numpy as np
 
 from relayq import ops
+from relayq.backend import compile_function
 from relayq.ir import Array, Function, Node, Role, Symbolic
 from relayq.ops.windows import to_channels_last
 from relayq.passes.quantization.traits import is_elementwise, is_float32
 
 Runner: TypeAlias = Callable[[Sequence[Array]], list[Array]]
-# Passes sit below the back end, so the way to run a graph is handed to them.
-Compiler: TypeAlias = Callable[[Function], Runner]
 
 
-def showing(function: Function, tensors: Sequence[Node], compiler: Compiler) -> Runner:
+def compiled(function: Function, threads: int | None = None) -> Runner:
+    return compile_function(function, "cpu", threads)
+
+
+def showing(function: Function, tensors: Sequence[Node], threads: int | None = None) -> Runner:
     """Gives some tensors of a function. Images come as views of the order that kernels write."""
     if not tensors:
         return lambda arrays: []
@@ -25,7 +28,7 @@ def showing(function: Function, tensors: Sequence[Node], compiler: Compiler) -> 
     outputs = [
         ops.transpose(x, axes=to_channels_last(x.rank)) if x in images else x for x in tensors
     ]
-    run = compiler(Function(function.params, outputs))
+    run = compiled(Function(function.params, outputs), threads)
     return lambda arrays: [
         np.moveaxis(value, -1, 1) if x in images else value
         for x, value in zip(tensors, run(arrays), strict=True)

@@ -14,11 +14,11 @@ import numpy as np
 from relayq.ir import Array, Function, Node, const, transform
 from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.layers import channel_shape
+from relayq.passes.quantization.layers import channel_shape, choice_name
 from relayq.passes.quantization.markers import Weights
-from relayq.passes.quantization.methods.layer_rows import LayerRows, draw_rows, has_rows, row_length
 from relayq.passes.quantization.profiling.profile import Sample
-from relayq.passes.quantization.running import Compiler
+from relayq.passes.quantization.traits import has_rows
+from relayq.tuning.methods.layer_rows import LayerRows, draw_rows, row_length
 
 # A long filter is rounded in parts of at most this length, so the work is linear in its length.
 _LONGEST_PART = 1152
@@ -48,19 +48,24 @@ class ErrorFeedback:
     A layer that is asked for again, at the same scales, costs nothing.
     """
 
-    def __init__(self, function: Function, samples: Sequence[Sample], compiler: Compiler) -> None:
-        self._function, self._samples, self._compiler = function, samples, compiler
+    def __init__(self, function: Function, samples: Sequence[Sample]) -> None:
+        self._function, self._samples = function, samples
         self._known: dict[tuple[Node, bytes, bool], Rounding | None] = {}
 
     def roundings(
-        self, calibrated: Function, without: Container[Node] = ()
+        self, calibrated: Function, layers: Container[str] | None = None
     ) -> dict[Node, Rounding]:
         """For each layer that gains by one, by its node in the float function."""
         plain = markers.correspondence(calibrated, self._function)
         weights, keys = {}, {}
         for node in filter(has_rows, calibrated.nodes):
             marked = markers.weights_of(node.inputs[1])
-            if marked and _filter_length(node) > 1 and (layer := plain[node]) not in without:
+            if (
+                marked
+                and _filter_length(node) > 1
+                and (layers is None or choice_name(node) in layers)
+            ):
+                layer = plain[node]
                 corrected = any(reader.op is bias_correction for reader in calibrated.readers[node])
                 weights[layer], keys[layer] = marked, (layer, marked.scale.tobytes(), corrected)
         wanted = {
@@ -69,7 +74,7 @@ class ErrorFeedback:
             if key not in self._known
         }
         self._known |= dict.fromkeys(keys[layer] for layer in wanted)
-        for layer, rows in draw_rows(self._function, wanted, self._samples, self._compiler):
+        for layer, rows in draw_rows(self._function, wanted, self._samples):
             self._known[keys[layer]] = _improved(weights[layer], rows, corrected=keys[layer][2])
         return {layer: found for layer, key in keys.items() if (found := self._known[key])}
 

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 
 from relayq.errors import AccuracyWarning, listed
 from relayq.ir import Array, Node
-from relayq.passes.quantization.calibration.damage import Damage
 from relayq.passes.quantization.config import QConfig
-from relayq.passes.quantization.layers import is_layer
+from relayq.passes.quantization.profiling.dataset import Peak
 from relayq.passes.quantization.profiling.profile import SAMPLE_BYTES, Sample
 
-# A result below this gets a warning.
-DAMAGED_DB = 15.0
 _NAMES_SHOWN = 6
 _ENOUGH = "calibrate on a few dozen varied inputs like those that the model will see"
 
@@ -54,22 +51,25 @@ def report_unmeasured(outputs: Sequence[Node]) -> None:
     )
 
 
-def report_damage(output: Node, damage: Damage, guilty: Sequence[Node], config: QConfig) -> None:
-    """`guilty` are layers and rounded tensors of the float graph, worst first."""
-    layers = [node.origin.layer for node in guilty if is_layer(node) and node.origin]
-    tensors = [node.label for node in guilty if not is_layer(node)]
-    causes = [
-        f"{kind} {', '.join(map(repr, names[:_NAMES_SHOWN]))}"
-        for kind, names in (("the layers", layers), ("the rounding of", tensors))
-        if names
-    ]
-    cause = f"most of the error comes from {' and '.join(causes)}"
-    remedies = [f"keep those layers in float with skip={layers[:_NAMES_SHOWN]}"] if layers else []
+def report_corrupt(name: str, corrupt: Sequence[Peak], next_highest: Peak) -> None:
+    which = listed([peak.where for peak in corrupt if peak.where], show=str)
+    warn(
+        f"{which if corrupt[0].where else f'{len(corrupt)} sample(s)'} of the calibration data "
+        f"reach {corrupt[0].value:.4g} in {name!r}, where the others stay within "
+        f"{next_highest.value:.4g}, so they set no ranges: check how they were prepared"
+    )
+
+
+def report_ruin(output: Node, sqnr_db: float, guilty: Sequence[str], config: QConfig) -> None:
+    """`guilty` are the layers that make most of the noise, worst first."""
+    shown = list(guilty[:_NAMES_SHOWN])
+    cause = f"most of the error comes from the layers {', '.join(map(repr, shown))}"
+    remedies = [f"keep those layers in float with skip={shown}"] if shown else []
     if config.calibrate_mode != "auto":
-        remedies.insert(0, "use calibrate_mode='auto', which mends them or moves them to float")
+        remedies.insert(0, "use calibrate_mode='auto', which gives them wider formats")
     remedies.append("ask for the accuracy that you need with min_sqnr_db=...")
     warn(
-        f"quantization leaves {output.label!r} at {damage.sqnr_db:.0f} dB SQNR on the calibration "
-        f"data, far from the float model, and {cause if causes else 'no one layer is to blame'}: "
+        f"quantization leaves {output.label!r} at {sqnr_db:.0f} dB SQNR on the calibration data, "
+        f"far from the float model, and {cause if shown else 'no one layer is to blame'}: "
         f"{', or '.join(remedies)}"
     )

@@ -14,8 +14,8 @@ from relayq.ir.rewriting import specialize_attr
 from relayq.ops.windows import window_axes
 from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.profile import Sample
-from relayq.passes.quantization.running import Compiler, input_sizes
-from relayq.passes.quantization.sweep import Sweep, weight_bytes
+from relayq.tuning.running import input_sizes
+from relayq.tuning.sweep import Sweep, weight_bytes
 
 # Layers whose rows would not fit this together wait for another part of the sweep.
 _BYTES = 128 << 20
@@ -36,19 +36,15 @@ class LayerRows(NamedTuple):
     ends: Array
 
 
-def has_rows(layer: Node) -> bool:
-    return layer.op in (ops.dense, ops.conv)
-
-
 def row_length(layer: Node) -> int:
     return math.prod(fixed(layer.inputs[1].shape[1:])) * int(layer.attrs.get("groups", 1))
 
 
 def draw_rows(
-    function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample], compiler: Compiler
+    function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample]
 ) -> Iterator[tuple[Node, LayerRows]]:
     """Up to the wanted number of rows for each layer of a float function that has enough."""
-    sweep = Sweep(function, [sample.inputs for sample in samples], compiler)
+    sweep = Sweep(function, [sample.inputs for sample in samples])
     batch: dict[Node, int] = {}
     used = 0
     for layer, count in wanted.items() if samples else ():

@@ -14,11 +14,11 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, Node, TensorType
 from relayq.ops.interpreter import bind_sizes
 from relayq.passes.batching import BatchSignature
-from relayq.passes.quantization.annotation.annotate import Choices, Plan
+from relayq.passes.quantization.annotation.annotate import Plan
+from relayq.passes.quantization.annotation.rules import Ladders
 from relayq.passes.quantization.config import QConfig
-from relayq.passes.quantization.judged import judged_tensors
 from relayq.passes.quantization.layers import channel_axis, count, is_layer
-from relayq.passes.quantization.profiling.dataset import batches
+from relayq.passes.quantization.profiling.dataset import Census, batches
 from relayq.passes.quantization.profiling.profile import (
     Profile,
     Sample,
@@ -28,14 +28,15 @@ from relayq.passes.quantization.profiling.profile import (
     tensor_keys,
 )
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
-from relayq.passes.quantization.running import (
-    Compiler,
+from relayq.passes.quantization.traits import is_float32
+from relayq.tuning.judged import judged_tensors
+from relayq.tuning.running import (
     Runner,
+    compiled,
     image_tensors,
     input_sizes,
     showing,
 )
-from relayq.passes.quantization.traits import is_float32
 
 # Small tensors wait and are counted together, which saves most of NumPy's cost for each call.
 _WAITING_BYTES = 32 << 20
@@ -43,10 +44,14 @@ _WAITING_CALLS = 256
 _LARGE_TENSOR = 1 << 15
 
 
-def tensors_to_profile(function: Function) -> list[Node]:
-    """The tensors that some choice of options rounds."""
-    configs = (QConfig(), QConfig(calibrate_mode="max"), QConfig(weight_scale="power2"))
-    rounded = set().union(*(Plan(function, config, Choices()).rounded for config in configs))
+def tensors_to_profile(function: Function, config: QConfig | None = None) -> list[Node]:
+    """The tensors that some choice of options rounds or, if no search follows, that these do."""
+    configs = [QConfig(), QConfig(calibrate_mode="max"), QConfig(weight_scale="power2")]
+    if config is not None:
+        configs = [config, *configs * (config.calibrate_mode == "auto" or config.has_budget)]
+    rounded = set().union(
+        *(Plan(function, Ladders(function, each).first_recipe()).rounded for each in configs)
+    )
     return [node for node in function.nodes if node in rounded]
 
 
@@ -54,7 +59,6 @@ def observe(
     function: Function,
     tensors: Iterable[Node],
     dataset: Any,
-    compiler: Compiler,
     *,
     ranges_only: bool = False,
 ) -> Profile:
@@ -62,8 +66,9 @@ def observe(
 
     Histograms take most of the time, and `ranges_only` leaves them empty.
     """
-    profile = Observer(function, tensors, compiler, ranges_only).gather(batches(dataset, function))
-    return require_numbers(profile, function)
+    census = Census(function)
+    profile = Observer(function, tensors, ranges_only).gather(batches(dataset, function, census))
+    return completed(profile, function, census)
 
 
 class Observer:
@@ -73,8 +78,8 @@ class Observer:
         self,
         function: Function,
         tensors: Iterable[Node],
-        compiler: Compiler,
         ranges_only: bool = False,
+        threads: int | None = None,
     ) -> None:
         self._ranges_only = ranges_only
         self._params, self._fingerprint = function.params, fingerprint(function)
@@ -90,7 +95,7 @@ class Observer:
         wanted = dict.fromkeys([*self._judged, *self._axes])
         self._computed = [node for node in wanted if node not in function.params]
         summarised = self._axes.keys() - set(self._judged) if ranges_only else ()
-        self._run = _summarising(function, self._computed, summarised, compiler)
+        self._run = _summarising(function, self._computed, summarised, threads)
         # What comes after these, such as a detector's choice of boxes, may mix the samples.
         shown = Function(function.params, self._computed, conditions=function.conditions)
         self._signature = BatchSignature(shown)
@@ -113,14 +118,14 @@ class Observer:
 
 
 def _summarising(
-    function: Function, tensors: Sequence[Node], summarised: Container[Node], compiler: Compiler
+    function: Function, tensors: Sequence[Node], summarised: Container[Node], threads: int | None
 ) -> Runner:
     """Gives the tensors, but of large `summarised` ones only the extremes of each row.
 
     Kernels find those while the tensor is in cache. A mask or a NaN would hide a row's ordinary
     extremes, so from the first of them on, the tensors come whole.
     """
-    whole = functools.cache(lambda: showing(function, tensors, compiler))
+    whole = functools.cache(lambda: showing(function, tensors, threads))
     images = image_tensors(function)
     large = {x for x in tensors if x in summarised and count(x.tensor.size, {}) >= _LARGE_TENSOR}
     if not large:
@@ -133,7 +138,7 @@ def _summarising(
         )
 
     outputs = [extremes(x) if x in large else x for x in tensors]
-    brief: Runner | None = compiler(Function(function.params, outputs))
+    brief: Runner | None = compiled(Function(function.params, outputs), threads)
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         nonlocal brief
@@ -148,7 +153,8 @@ def _summarising(
     return run
 
 
-def require_numbers(profile: Profile, function: Function) -> Profile:
+def completed(profile: Profile, function: Function, census: Census) -> Profile:
+    """With what the reader of the data noted, if there were any numbers in it."""
     keys = tensor_keys(function)
     for index, param in enumerate(function.params):
         statistics = profile.tensors.get(keys[param])
@@ -159,10 +165,10 @@ def require_numbers(profile: Profile, function: Function) -> Profile:
                 f"the calibration data of input {param.label!r} is all NaN or infinite: "
                 "check its loading"
             )
-    return profile
+    return dataclasses.replace(profile, count=census.count, peaks=census.peaks)
 
 
-def rebatched(profile: Profile, function: Function, compiler: Compiler) -> Profile:
+def rebatched(profile: Profile, function: Function) -> Profile:
     """The profile with samples that the function takes, if it is fixed at another batch size."""
     samples, signature = list(profile.samples.values()), BatchSignature(function)
     wanted = [param.shape[0] if param.rank else None for param in function.params]
@@ -174,7 +180,7 @@ def rebatched(profile: Profile, function: Function, compiler: Compiler) -> Profi
             "the profile's samples do not fit this model, and its first axis is not proved to be "
             f"a batch: {signature.batch.doubt}"
         )
-    run, regrouped = compiler(Function(function.params, judged_tensors(function))), {}
+    run, regrouped = compiled(Function(function.params, judged_tensors(function))), {}
     try:
         rows = [np.concatenate(arrays) for arrays in zip(*(s.inputs for s in samples), strict=True)]
         for start in range(0, len(rows[0]), batch or 1):

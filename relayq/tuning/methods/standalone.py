@@ -8,38 +8,37 @@ from typing import Any
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, require_module
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.annotation.annotate import Choices, Plan, require_float
-from relayq.passes.quantization.annotation.selection import skipped_nodes
+from relayq.passes.quantization.annotation.annotate import Plan, require_float
+from relayq.passes.quantization.annotation.rules import Ladders
 from relayq.passes.quantization.config import current_qconfig
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.methods.balancing import (
     Group,
     balanced,
-    best_balances,
     equalizable,
     smoothable,
 )
 from relayq.passes.quantization.methods.bias_correction import with_bias_corrections
-from relayq.passes.quantization.methods.error_feedback import ErrorFeedback
-from relayq.passes.quantization.profiling.observe import observe, rebatched
 from relayq.passes.quantization.profiling.profile import Profile, Sample
-from relayq.passes.quantization.running import Compiler
+from relayq.tuning.methods.balancing import best_balances
+from relayq.tuning.methods.error_feedback import ErrorFeedback
+from relayq.tuning.observe import observe, rebatched
 
 
 class _Measuring:
     """A pass that works from a bounded sample of a dataset, or from that of a `Profile`."""
 
-    def __init__(self, dataset: Any, compiler: Compiler, **options: Any) -> None:
+    def __init__(self, dataset: Any, **options: Any) -> None:
         if dataset is None:
             raise Error(f"{type(self).__name__} measures error: pass a dataset or a profile")
-        self.dataset, self.compiler = dataset, compiler
+        self.dataset = dataset
         self.config = current_qconfig().updated(**options)
 
     def _samples(self, function: Function) -> list[Sample]:
         if isinstance(self.dataset, Profile):
-            profile = rebatched(self.dataset, function, self.compiler)
+            profile = rebatched(self.dataset, function)
         else:
-            profile = observe(function, [], self.dataset, self.compiler, ranges_only=True)
+            profile = observe(function, [], self.dataset, ranges_only=True)
         return list(profile.samples.values())
 
     def _under_markers(self, calibrated: IRModule) -> Function:
@@ -55,8 +54,8 @@ class _Measuring:
 class _Balancing(_Measuring):
     def __call__(self, mod: IRModule) -> IRModule:
         mod = name_layers(require_float(mod))
-        plan = Plan(mod.main, self.config, Choices(skipped_nodes(mod.main, self.config)))
-        balances = best_balances(plan, self._groups(plan), self._samples(mod.main), self.compiler)
+        plan = Plan(mod.main, Ladders(mod.main, self.config).first_recipe())
+        balances = best_balances(plan, self._groups(plan), self._samples(mod.main))
         return balanced(mod, balances).mod
 
     def _groups(self, plan: Plan) -> Sequence[Group]:
@@ -85,8 +84,8 @@ class CorrectBias(_Measuring):
         if isinstance(profile, Profile):
             profile.require_of(function)
         else:
-            profile = observe(function, [], self.dataset, self.compiler)
-        return mod.with_main(with_bias_corrections(mod.main, function, profile.by_node(function)))
+            profile = observe(function, [], self.dataset)
+        return mod.with_main(with_bias_corrections(mod.main, profile))
 
 
 class RoundWeights(_Measuring):
@@ -94,5 +93,5 @@ class RoundWeights(_Measuring):
 
     def __call__(self, mod: IRModule) -> IRModule:
         function = self._under_markers(mod)
-        feedback = ErrorFeedback(function, self._samples(function), self.compiler)
+        feedback = ErrorFeedback(function, self._samples(function))
         return mod.with_main(feedback.applied(mod.main, feedback.roundings(mod.main)))

@@ -12,14 +12,13 @@ from typing import Any
 
 from relayq.errors import Error
 from relayq.ir import Array, Function
-from relayq.passes.quantization.profiling.dataset import batches
-from relayq.passes.quantization.profiling.observe import (
+from relayq.passes.quantization.profiling.dataset import Census, batches
+from relayq.passes.quantization.profiling.profile import Profile
+from relayq.tuning.observe import (
     Observer,
-    require_numbers,
+    completed,
     tensors_to_profile,
 )
-from relayq.passes.quantization.profiling.profile import Profile
-from relayq.passes.quantization.running import Compiler
 
 Chunk = list[list[Array]]
 
@@ -31,12 +30,13 @@ _CHUNKS_IN_FLIGHT = 64
 _observers: dict[str, Observer] = {}
 
 
-def observe_on(executor: Executor, function: Function, dataset: Any, compiler: Compiler) -> Profile:
+def observe_on(executor: Executor, function: Function, dataset: Any) -> Profile:
     if not hasattr(executor, "submit"):
         kind = type(executor).__name__
         raise Error(f"executor must be a concurrent.futures.Executor, not {kind}")
-    profiles = _profiles(executor, pickle.dumps((function, compiler)), batches(dataset, function))
-    return require_numbers(functools.reduce(Profile.merge, profiles), function)
+    census = Census(function)
+    profiles = _profiles(executor, pickle.dumps(function), batches(dataset, function, census))
+    return completed(functools.reduce(Profile.merge, profiles), function, census)
 
 
 def _profiles(executor: Executor, model: bytes, data: Iterable[list[Array]]) -> Iterator[Profile]:
@@ -79,8 +79,8 @@ def _gather(job: str, chunk: Chunk, model: bytes | None) -> Profile | None:
     if observer is None:
         if model is None:
             return None
-        function, compiler = pickle.loads(model)
-        observer = Observer(function, tensors_to_profile(function), compiler)
+        function = pickle.loads(model)
+        observer = Observer(function, tensors_to_profile(function), threads=1)
         _observers.clear()
         _observers[job] = observer
     return observer.gather(chunk)

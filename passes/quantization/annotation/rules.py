@@ -1,0 +1,124 @@
+"""The recipe that the options and the graph give, before any data is seen."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from relayq import ops
+from relayq.ir import Function, Node
+from relayq.ops import qnn
+from relayq.ops.formats import (
+    FLOAT32,
+    ROW_UINT8,
+    SAMPLE_UINT8,
+    STATIC_INT16,
+    STATIC_UINT8,
+    Format,
+)
+from relayq.passes.quantization.annotation.needs import annotate_rule, is_table, rule_for
+from relayq.passes.quantization.annotation.regions import Regions
+from relayq.passes.quantization.annotation.selection import fixed_precisions, skipped_nodes
+from relayq.passes.quantization.attributes import NO_WEIGHTS
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.layers import Layer, choice_name, find_layers, nested_nodes
+from relayq.passes.quantization.recipe import Choice, Recipe
+
+_UNBOUND = f"{NO_WEIGHTS} If one is its weights, pass them in params, or run BindParams first."
+_NESTED = "It is inside a branch or a loop, where calibration sees no values."
+
+
+class Ladders:
+    """The formats that each layer and table may have, from the coarsest to the most precise."""
+
+    def __init__(self, function: Function, config: QConfig) -> None:
+        self._function, self._config = function, config
+        self._skipped = skipped_nodes(function, config)
+        self._fixed = fixed_precisions(function, config)
+        self.rungs: dict[str, tuple[Format, ...]] = {}
+        self._reasons: dict[str, str] = {}
+        self._layers = find_layers(function)
+        for layer in self._layers:
+            self.rungs[layer.name], self._reasons[layer.name] = self._of_layer(layer)
+        for node, _ in nested_nodes(function):
+            if is_table(node):
+                self.rungs[choice_name(node)], self._reasons[choice_name(node)] = self._of_table(
+                    node
+                )
+
+    def first_recipe(self) -> Recipe:
+        """The lowest rungs. A dense layer whose input is float anyway takes row scales."""
+        lowest = {name: rungs[0] for name, rungs in self.rungs.items()}
+        own = [layer for layer in self._layers if layer.function is self._function]
+        formats = {x: lowest[layer.name] for layer in own for x in layer.nodes}
+        free = {x for layer in own if ROW_UINT8 in self.rungs[layer.name] for x in layer.nodes}
+        integer = {node: each for node, each in formats.items() if each.is_integer}
+
+        def has_rule(node: Node) -> bool:
+            return rule_for(node, integer, self._skipped) is not None
+
+        regions = Regions(self._function, integer, (), has_rule, free)
+        lowest |= {choice_name(x): each for x, each in regions.formats.items() if each.is_dynamic}
+        choices = {name: Choice(each, self._reasons[name]) for name, each in lowest.items()}
+        return Recipe(choices, self._config)
+
+    def _of_layer(self, layer: Layer) -> tuple[tuple[Format, ...], str]:
+        config, node = self._config, layer.nodes[-1]
+        precision, why = self._fixed.get(node, (None, ""))
+        reasons = [self._skipped.get(x) for x in layer.nodes]
+        if reason := next(filter(None, reasons), None):
+            return (FLOAT32,), reason
+        if node.op is ops.attention:
+            return (
+                STATIC_INT16 if config.adaptive or precision == "int16" else FLOAT32,
+            ), NO_WEIGHTS
+        if reason := next(filter(None, (_obstacle(x, layer) for x in reversed(layer.nodes))), None):
+            return (FLOAT32,), reason
+        is_nested, is_plain = layer.function is not self._function, node.op in qnn.FORMS
+        dynamic = run_time_formats(layer.nodes[0]) if config.allows_rows else []
+        bytes_ = [*[STATIC_UINT8] * (not is_nested), *dynamic]
+        wide = [STATIC_INT16] * (is_plain and not is_nested)
+        if precision == "int16" or (precision is None and config.nbit_input == 16):
+            lacking = _NESTED if is_nested else f"There is no int16 form of {layer.kind}."
+            rungs, why = wide, why if wide else lacking
+        else:
+            rungs = bytes_ + wide * (config.adaptive and precision is None)
+            why = why if rungs else _NESTED
+        is_bound = rungs and (precision or config.partition_conversions == "fully_integral")
+        return (*rungs, *[FLOAT32] * (not is_bound)), why
+
+    def _of_table(self, node: Node) -> tuple[tuple[Format, ...], str]:
+        precision, why = self._fixed.get(node, (None, ""))
+        if node in self._skipped or precision == "int16":
+            return (FLOAT32,), self._skipped.get(node, why)
+        return (ROW_UINT8, *[FLOAT32] * (precision is None)), why
+
+
+def run_time_formats(layer: Node) -> list[Format]:
+    """A row's zero point can be taken out of the sums only where no window spans two rows."""
+    if layer.op is ops.dense or (layer.op is ops.conv and _is_pointwise(layer)):
+        return [ROW_UINT8]
+    return [SAMPLE_UINT8] if layer.op in qnn.FORMS else []
+
+
+def _is_pointwise(conv: Node) -> bool:
+    attrs = conv.attrs
+    ones = (*conv.inputs[1].shape[2:], *attrs["strides"], attrs["groups"])
+    return all(size == 1 for size in ones) and all(pair == (0, 0) for pair in attrs["padding"])
+
+
+def _obstacle(node: Node, layer: Layer) -> str | None:
+    """Why a node cannot be integer, whatever the data."""
+    data, *others = node.inputs
+    if "weight_scale" in node.attrs:
+        return "It is integer already."
+    if data.dtype != "float32":
+        return f"It computes in {data.dtype}, and only float32 layers are quantized."
+    if not any(operand.is_const for operand in node.inputs[:2]):
+        is_unbound = node.op in qnn.FORMS and others[0] in layer.function.params
+        return _UNBOUND if is_unbound else NO_WEIGHTS
+    known = node.op in qnn.FORMS or node.op in annotate_rule
+    if not (known and others and others[0].is_const):
+        return f"There is no integer form of {layer.kind} with these operands."
+    if not others[0].value.size:
+        return "It has no weights."
+    return None if np.isfinite(others[0].value).all() else "Its weights hold NaN or infinity."

@@ -1,0 +1,97 @@
+"""What a profile gives the search: samples to fit on, others to check on, and sound ranges."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from relayq.ir import Array, Function, Node
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.profiling.dataset import peak_of
+from relayq.passes.quantization.profiling.profile import Profile, Sample, tensor_keys
+from relayq.tuning.constants import CORRUPT_RATIO, TELLING_SHARE
+from relayq.tuning.diagnosis import report_corrupt
+from relayq.tuning.judged import judged_tensors
+from relayq.tuning.observe import Observer
+from relayq.tuning.running import compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    profile: Profile
+    fitting: list[Sample]
+    held_out: list[Sample]  # which no method is fitted on
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self.held_out + self.fitting
+
+
+def weigh(profile: Profile, function: Function, config: QConfig) -> Evidence:
+    """A named mode means all of the data, so only "auto" takes its ranges from a part."""
+    samples = _with_results(list(profile.samples.values()), function)
+    is_auto = config.calibrate_mode == "auto"
+    corrupt = _corrupt(profile, function) if is_auto else {}
+    sound = [
+        sample
+        for sample in samples
+        if all(peak_of(sample.inputs[index]) < least for index, least in corrupt.items())
+    ]
+    samples = sound or samples
+    # They are in the order of their hashes, so the split does not depend on the data's order.
+    count = len(samples)
+    held = max(count // 4, min(count // 3, 8), count > 1)
+    fitting, held_out = samples[held:], samples[:held]
+    if is_auto and held and (corrupt or held >= TELLING_SHARE * profile.count > 0):
+        profile = _observed_again(profile, function, fitting)
+    return Evidence(profile, fitting, held_out)
+
+
+def unseen_tensors(evidence: Evidence, function: Function) -> set[Node]:
+    """Those whose range the data did not show: never reached, or from an input that stood still."""
+    seen = evidence.profile.by_node(function)
+    still = {
+        param
+        for index, param in enumerate(function.params)
+        if param in seen and _never_varied([sample.inputs[index] for sample in evidence.samples])
+    }
+    for node in function.nodes:
+        if not still.isdisjoint(node.inputs):
+            still.add(node)
+    blank = {node for node, values in seen.items() if values.low >= values.high}
+    return {node for node in still | blank if node not in seen or not seen[node].pinned}
+
+
+def _never_varied(arrays: list[Array]) -> bool:
+    return len(arrays) > 1 and all(np.array_equal(array, arrays[0]) for array in arrays)
+
+
+def _corrupt(profile: Profile, function: Function) -> dict[int, float]:
+    """By the index of an input, the least peak of the few samples that are far from all others."""
+    found = {}
+    for index, param in enumerate(function.params):
+        peaks = profile.peaks.get(param.label, ())
+        for count in range(min(len(peaks) - 1, (profile.count + 8) // 16), 0, -1):
+            if peaks[count - 1].value > CORRUPT_RATIO * peaks[count].value > 0:
+                found[index] = peaks[count - 1].value
+                report_corrupt(param.label, peaks[:count], peaks[count])
+                break
+    return found
+
+
+def _observed_again(profile: Profile, function: Function, samples: Iterable[Sample]) -> Profile:
+    tensors = [node for node, key in tensor_keys(function).items() if key in profile.tensors]
+    again = Observer(function, tensors).gather(list(sample.inputs) for sample in samples)
+    pinned = {key: seen for key, seen in profile.tensors.items() if seen.pinned}
+    return dataclasses.replace(profile, tensors={**again.tensors, **pinned})
+
+
+def _with_results(samples: list[Sample], function: Function) -> list[Sample]:
+    """A saved profile is sure to hold the results only where those are the model's own outputs."""
+    judged = judged_tensors(function)
+    if set(judged) <= set(function.outputs) and all(len(s.results) == len(judged) for s in samples):
+        return samples
+    run = compiled(Function(function.params, judged)) if judged else lambda inputs: []
+    return [Sample(sample.inputs, tuple(run(sample.inputs))) for sample in samples]

@@ -1,0 +1,65 @@
+"""The tensors at which a model's accuracy is measured."""
+
+from relayq import ops
+from relayq.ir import Function, Node, TensorType, walk
+from relayq.ops.simulation import simulated_quantize
+from relayq.passes.quantization import markers
+from relayq.passes.quantization.layers import bodies, is_layer, nested_nodes
+from relayq.passes.quantization.traits import is_elementwise
+
+_STEPS = (ops.rint, ops.floor, ops.ceil)
+
+
+def judged_tensors(function: Function) -> list[Node]:
+    """The float outputs or, for one that is a choice, a bool or an integer, the scores behind it.
+
+    Past a final choice such as top-k, two near-ties that swap would look like ruin.
+    """
+    layers = [x for x in function.nodes if is_layer(x) or any(map(_has_layer, bodies(x)))]
+    before_layers, after_layer = set(walk(layers)), set(layers)
+    chosen: set[Node] = set()
+    scores: dict[Node, list[Node]] = {}  # behind each tensor that takes only some values
+    judged: list[Node] = []
+    for node in function.nodes:
+        reached = [x for x in node.inputs if x in after_layer]
+        if not reached:
+            continue
+        after_layer.add(node)
+        results = [node.type] if isinstance(node.type, TensorType) else node.type
+        picks = any("int" in result.dtype for result in results) and not is_elementwise(node)
+        behind = [score for x in reached for score in scores.get(x, [x])]
+        is_stepped = isinstance(node.type, TensorType) and (
+            not _is_float(node) or node.op in _STEPS
+        )
+        if (picks and node not in before_layers) or not chosen.isdisjoint(node.inputs):
+            chosen.add(node)
+            judged += behind
+        elif node not in before_layers and (is_stepped or all(x in scores for x in reached)):
+            scores[node] = list(dict.fromkeys(behind))
+    ends = [score for output in function.outputs for score in scores.get(output, [output])]
+    return [x for x in dict.fromkeys([*ends, *judged]) if _is_float(x) and x not in chosen]
+
+
+def marked_counterparts(annotated: Function) -> list[Node]:
+    """The same tensors in an annotated graph, as they are before any rounding of their own."""
+    function, plain = markers.strip(annotated)
+    # A corrected layer comes after the bare one, and so takes its place.
+    marked = {under: node for node, under in plain.items() if node.op is not simulated_quantize}
+    return [marked[tensor] for tensor in judged_tensors(function)]
+
+
+def behind_outputs(function: Function, judged: list[Node]) -> dict[str, list[int]]:
+    """For each output's name, the indices of the tensors that stand for it."""
+    found = {}
+    for name, output in zip(function.output_names, function.outputs, strict=True):
+        sources = {output} if output in judged else set(walk([output]))
+        found[name] = [index for index, tensor in enumerate(judged) if tensor in sources]
+    return found
+
+
+def _is_float(node: Node) -> bool:
+    return isinstance(node.type, TensorType) and node.dtype.startswith("float")
+
+
+def _has_layer(body: Function) -> bool:
+    return any(is_layer(node) for node, _ in nested_nodes(body))

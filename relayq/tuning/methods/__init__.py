@@ -1,0 +1,1 @@
+"""Fitting the methods that make rounded weights and inputs more accurate."""

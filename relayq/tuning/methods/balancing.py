@@ -1,0 +1,142 @@
+"""Choosing the gains of smoothing and equalization, by the error on rows that were held out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from relayq.ir import Array, Function, Node
+from relayq.passes.quantization.annotation.annotate import Plan
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.layers import channel_axis
+from relayq.passes.quantization.methods.balancing import (
+    Balance,
+    Group,
+    by_group,
+    gain_by_channel,
+    gained_tensors,
+    spread,
+)
+from relayq.passes.quantization.profiling.profile import Sample
+from relayq.passes.quantization.profiling.statistics import Statistics
+from relayq.passes.quantization.scales import round_weights, weight_limit, weight_scales
+from relayq.tuning.methods.layer_rows import LayerRows, draw_rows
+from relayq.tuning.sweep import Sweep
+
+_STRENGTHS = (0.3, 0.5, 0.65, 0.8)
+_ROWS = 1024
+_SAMPLES = 32
+_FILTERS = 128  # of each layer, on which candidates are compared
+# A channel that was quiet in the samples may not stay so: gains differ by no more than this.
+_WIDEST_GAINS = 64.0
+# Static scales need a larger gain, because the new range is known only from the samples.
+_LEAST_SMOOTHING_DB = 1.0
+_LEAST_EQUALIZING_DB = 3.0
+
+
+def best_balances(
+    plan: Plan, groups: Sequence[Group], samples: Sequence[Sample]
+) -> dict[Group, Balance]:
+    """For each group of layers that gains by one."""
+    leaders = {group[0]: group for group in groups}
+    wanted = dict.fromkeys(leaders, _ROWS)
+    chosen = {}
+    for leader, rows in draw_rows(plan.function, wanted, samples[:_SAMPLES]):
+        trial = _Trial(leaders[leader], rows, plan.layers[leader].is_dynamic, plan.config)
+        if best := trial.best():
+            chosen[leaders[leader]] = best
+    return chosen
+
+
+def rescaled_statistics(
+    function: Function,
+    balances: Mapping[Group, Balance],
+    samples: Sequence[Sample],
+) -> dict[Node, Statistics]:
+    """For each tensor that equalizing would multiply, the statistics of the product."""
+    gains = {
+        x: (gain_by_channel(balance, group[0]), channel_axis(group[0]))
+        for group, balance in balances.items()
+        for x in gained_tensors(group[0], balance)
+    }
+    found: dict[Node, Statistics] = {}
+    for values in Sweep(function, [s.inputs for s in samples]).show(list(gains)):
+        for x, (gain, axis) in gains.items():
+            with np.errstate(all="ignore"):
+                seen = Statistics.of((values[x] * gain)[None], [axis])
+            found[x] = found[x].merge(seen) if x in found else seen
+    return found
+
+
+class _Trial:
+    """The error of the layers that read one tensor, under each balance that its rows suggest."""
+
+    def __init__(
+        self, layers: Sequence[Node], rows: LayerRows, by_rows: bool, config: QConfig
+    ) -> None:
+        self._by_rows, self._config = by_rows, config
+        taps = math.prod(layers[0].inputs[1].value.shape[2:])
+        self._fitting, self._held_out = (
+            x.reshape(len(x), -1, taps) for x in (rows.fitting, rows.held_out)
+        )
+        # The rarest peak sets a static scale for all, but a row's own scale only for that row.
+        drawn = np.stack([self._fitting.min((0, 2)), self._fitting.max((0, 2))])
+        self._ends = drawn if by_rows else rows.ends
+        self._weights = {}
+        for layer in layers:
+            weights = by_group(layer)
+            self._weights[layer] = weights[:, :: math.ceil(weights.shape[1] / _FILTERS)]
+        peaks = [np.abs(by_group(layer)).max((1, 3)).ravel() for layer in layers]
+        self._weight_peaks = np.max(peaks, 0)
+
+    def best(self) -> Balance | None:
+        with np.errstate(all="ignore"):
+            plain = self._errors(Balance(np.ones_like(self._weight_peaks)))
+            least_db = _LEAST_SMOOTHING_DB if self._by_rows else _LEAST_EQUALIZING_DB
+            best, lowest = None, 10 ** (-least_db / 10)
+            for candidate in self._candidates():
+                remaining = float(np.mean(self._errors(candidate) / plain))
+                if remaining < lowest:
+                    best, lowest = candidate, remaining
+        return best
+
+    def _candidates(self) -> Iterator[Balance]:
+        # A static grid has a zero point already, and a shift would move a convolution's padding.
+        for shift in (None, self._fitting.mean((0, 2))) if self._by_rows else (None,):
+            peaks = np.abs(self._ends if shift is None else self._ends - shift).max(0)
+            for strength in _STRENGTHS:
+                gain = _floored(self._weight_peaks) ** (1 - strength) / _floored(peaks) ** strength
+                gain = np.minimum(gain / gain.min(), _WIDEST_GAINS)
+                yield Balance((gain / np.median(gain)).astype(np.float32), shift)
+
+    def _errors(self, balance: Balance) -> Array:
+        """Each layer's squared error on the held-out rows."""
+        gain, shift = balance
+        x = (self._held_out if shift is None else self._held_out - shift[:, None]) * gain[:, None]
+        if self._by_rows:
+            low, high = x.min((1, 2), keepdims=True), x.max((1, 2), keepdims=True)
+        else:
+            low, high = (self._ends * gain).min(), (self._ends * gain).max()
+        extent = np.maximum(high, 0) - np.minimum(low, 0)
+        step = np.maximum(extent / (2**self._config.byte_bits - 1), np.finfo(np.float32).tiny)
+        rounded = np.rint(x / step) * step
+        return np.array([self._error(layer, gain, x, rounded) for layer in self._weights])
+
+    def _error(self, layer: Node, gain: Array, x: Array, rounded: Array) -> float:
+        exact = self._weights[layer] / spread(gain, layer)
+        groups, filters = exact.shape[:2]
+        exact = exact.reshape(groups * filters, -1)
+        scale = weight_scales(exact, self._config, self._config.per_channel)
+        coarse = round_weights(exact, scale, weight_limit(self._config)) * scale
+
+        def product(data: Array, weights: Array) -> Array:
+            columns = data.reshape(len(data), groups, -1).transpose(1, 2, 0)
+            return np.asarray(weights.reshape(groups, filters, -1) @ columns)
+
+        return float(np.square(product(rounded, coarse) - product(x, exact), dtype=float).sum())
+
+
+def _floored(peaks: Array) -> Array:
+    return np.asarray(np.maximum(peaks, peaks.max() * 1e-6))

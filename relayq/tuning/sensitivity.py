@@ -1,0 +1,134 @@
+"""The noise that each layer alone adds to the outputs, in each of its formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from relayq.ir import (
+    Array,
+    Function,
+    Node,
+    TensorType,
+    dims,
+    substitute,
+    variable,
+    walk,
+)
+from relayq.ops.formats import FLOAT32, Format
+from relayq.passes.lowering.fuse import varying_nodes
+from relayq.passes.quantization.layers import nested_nodes
+from relayq.passes.quantization.profiling.profile import Sample
+from relayq.passes.simplification import FoldConstant
+from relayq.tuning import costs
+from relayq.tuning.checking import Checker
+from relayq.tuning.constants import (
+    FEWEST_SENSITIVITY_SAMPLES,
+    MOST_SENSITIVITY_SAMPLES,
+    MOST_UNITS,
+    SENSITIVITY_WORK,
+)
+from relayq.tuning.judged import judged_tensors
+from relayq.tuning.noise import measure, pooled
+from relayq.tuning.running import compiled, showing
+from relayq.tuning.twins import Site, Step, Twins
+
+# Each part of the graph is compiled once, and its runs start from the tensors that reach it.
+_PARTS = 8
+
+
+class Unit(NamedTuple):
+    """Layers that climb their ladders together: one, or some neighbours in a large model."""
+
+    steps: tuple[Step, ...]  # the format of each, from now to the most precise
+    noises: tuple[Array, ...] = ()  # of each step, as `Noise.ratios`
+
+
+def sensitivities(
+    twins: Twins,
+    ladders: Mapping[Site, Sequence[Format]],
+    checker: Checker,
+    sizes: Mapping[str, int],
+    advance: Callable[[float], object],
+) -> list[Unit]:
+    """Each ladder starts at its site's present format. `advance` is told the share that is done."""
+    function, names = twins.function, list(ladders)
+    runs = sum(each.is_integer for name in names for each in ladders[name])
+    # A run starts halfway through the graph on average, and has some layers twice.
+    each = 0.7 * costs.run_cost((node for node, _ in nested_nodes(function)), FLOAT32, sizes)
+    affordable = SENSITIVITY_WORK / each / max(runs, 1)
+    count = int(np.clip(affordable, FEWEST_SENSITIVITY_SAMPLES, MOST_SENSITIVITY_SAMPLES))
+    together = max(math.ceil(count / affordable), math.ceil(len(names) / MOST_UNITS), 1)
+    units = [_unit(names[n : n + together], ladders) for n in range(0, len(names), together)]
+    measured, step = [], max(math.ceil(len(units) / _PARTS), 1)
+    for start in range(0, len(units), step):
+        part = units[start : start + step]
+        measured += _measured(function, part, twins, checker, checker.samples[:count])
+        advance(len(part) / len(units))
+    return measured
+
+
+def _unit(names: Sequence[Site], ladders: Mapping[Site, Sequence[Format]]) -> Unit:
+    """Ladders of different lengths are aligned at their tops."""
+    height = max(len(ladders[name]) for name in names)
+    return Unit(
+        tuple(
+            {name: ladders[name][max(len(ladders[name]) - left, 0)] for name in names}
+            for left in range(height, 0, -1)
+        )
+    )
+
+
+def _measured(
+    function: Function,
+    units: Sequence[Unit],
+    twins: Twins,
+    checker: Checker,
+    samples: Sequence[Sample],
+) -> list[Unit]:
+    steps = [step for unit in units for step in unit.steps]
+    selector = variable("step", TensorType((), "int64"))
+    judged = Function(function.params, judged_tensors(function))
+    switched = twins.switched(judged, selector, steps)
+    entries = _entries(switched, selector)
+    params = [variable(None, x.tensor) for x in entries]
+    outputs = substitute(switched.outputs, dict(zip(entries, params, strict=True)))
+    run = compiled(FoldConstant().run(Function([*switched.params, *params], outputs)))
+    before = showing(function, entries)
+    active = [n for n, step in enumerate(steps) if any(x.is_integer for x in step.values())]
+    tables: dict[int, list[list[Array]]] = {n: [] for n in active}
+    for sample in samples:
+        kept = list(map(np.ascontiguousarray, before(sample.inputs)))
+        for n in active:
+            results = run([*sample.inputs, np.array(n, np.int64), *kept])
+            tables[n].append(measure(checker.signals, [(sample.results, results)]))
+    noises = {n: pooled(list(map(np.concatenate, zip(*t, strict=True)))) for n, t in tables.items()}
+    none = pooled(measure(checker.signals, []))
+    each = (noises.get(n, none).ratios for n in range(len(steps)))
+    return [unit._replace(noises=tuple(next(each) for _ in unit.steps)) for unit in units]
+
+
+def _entries(switched: Function, selector: Node) -> list[Node]:
+    """The tensors that no step changes and that the changed ones read, if a run can start there."""
+    changed, varying = {selector}, varying_nodes(switched)
+    for node in switched.nodes:
+        if node in varying and (selector in node.inputs or not changed.isdisjoint(node.inputs)):
+            changed.add(node)
+    given = {name for x in switched.params for size in x.shape for name in dims.symbols(size)}
+    read = [x for node in walk(switched.outputs) if node in changed for x in node.inputs]
+    entries = [
+        x
+        for x in dict.fromkeys([*read, *switched.outputs])
+        if x in varying and x not in changed and x not in switched.params
+    ]
+    # A size that depends on data is known only inside the run that reveals it.
+    is_plain = all(node.op.pure for node in switched.nodes[len(switched.params) :])
+    fits = all(isinstance(x.type, TensorType) and _symbols(x) <= given for x in entries)
+    return entries if is_plain and fits else []
+
+
+def _symbols(node: Node) -> set[str]:
+    return {name for size in node.shape for name in dims.symbols(size)}

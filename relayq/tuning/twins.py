@@ -1,0 +1,149 @@
+"""A float graph in which a selector rounds one layer, or one tensor, at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from relayq import ops
+from relayq.ir import (
+    ITEM,
+    Function,
+    Node,
+    Role,
+    TensorType,
+    const,
+    transform,
+    variable,
+)
+from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
+from relayq.ops.simulation import bias_correction, simulated_quantize
+from relayq.passes.quantization import markers
+from relayq.passes.quantization.calibration.modes import wide_range
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.layers import bodies, channel_axis, choice_name, nested_nodes
+from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
+from relayq.passes.quantization.scales import Grid, largest_wide_code, wide_grid
+from relayq.passes.quantization.traits import MOVES
+
+
+class Stored(NamedTuple):
+    """A tensor that is kept as codes, and that more than layers compute with."""
+
+    key: str  # in a profile
+
+
+# A layer or a table by its name in a recipe, or such a tensor.
+Site: TypeAlias = str | Stored
+Step: TypeAlias = Mapping[Site, Format]
+
+
+class Twins:
+    """Beside a float layer, the same with its calibrated weights. A selector picks between them."""
+
+    def __init__(self, calibrated: Function, profile: Profile | None, config: QConfig) -> None:
+        self.function, plain = markers.strip(calibrated)
+        self._seen, self._config = profile.by_node(self.function) if profile else {}, config
+        nodes = [node for node, _ in nested_nodes(calibrated)]
+        self._marked = {plain[x]: x for x in nodes if any(map(markers.weights_of, x.inputs))}
+        self._corrections = {plain[x]: x.inputs[1] for x in nodes if x.op is bias_correction}
+
+        keys = tensor_keys(self.function)
+        self._stored = {
+            plain[x]: (Stored(keys[plain[x]]), grid)
+            for x in calibrated.nodes
+            if (grid := markers.grid_of(x)) and plain[x] in keys
+            if any(y.op.quantization not in (*MOVES, Role.LAYER) for y in calibrated.readers[x])
+        }
+        self._read_rounded = {
+            (plain[x], plain[y])
+            for x in calibrated.nodes
+            if markers.grid_of(x)
+            for y in calibrated.readers[x]
+            if y.op.quantization is not Role.LAYER
+        }
+
+    def sites(self) -> dict[Site, list[Node]]:
+        """In the order of execution, with their nodes."""
+        found: dict[Site, list[Node]] = {}
+        for node, _ in nested_nodes(self.function):
+            if node in self._marked:
+                found.setdefault(choice_name(node), []).append(node)
+            if node in self._stored:
+                found[self._stored[node][0]] = [node]
+        return found
+
+    def switched(self, function: Function, selector: Node, steps: Sequence[Step]) -> Function:
+        """It takes the selector last: the index of the one step to simulate."""
+        exact: dict[Node, tuple[Node, Node]] = {}  # for a layer with several results
+
+        def is_among(numbers: Sequence[int]) -> Node:
+            tests = (ops.equal(selector, const(n, "int64")) for n in numbers)
+            return functools.reduce(ops.bitwise_or, tests)
+
+        def read(reader: Node, old: Node, x: Node) -> Node:
+            if old not in self._stored or (old, reader) not in self._read_rounded:
+                return x
+            site, grid = self._stored[old]
+            numbers = [n for n, step in enumerate(steps) if step.get(site) == STATIC_UINT8]
+            return (
+                ops.where(is_among(numbers), markers.mark_activation(x, grid), x) if numbers else x
+            )
+
+        def visit(old: Node, given: Sequence[Node]) -> Node:
+            inputs = [read(old, *pair) for pair in zip(old.inputs, given, strict=True)]
+            node = old.with_inputs(inputs)
+            if old.op is ITEM and old.inputs[0] in exact:
+                is_on, float_layer = exact[old.inputs[0]]
+                return ops.where(is_on, node, old.with_inputs([float_layer]))
+            if any(self._is_switched(x, steps) for b in bodies(old) for x, _ in nested_nodes(b)):
+                inner = {
+                    key: self.switched(body, variable(None, selector.tensor), steps)
+                    for key, body in old.attrs.items()
+                    if isinstance(body, Function)
+                }
+                return old.replace(inputs=[*inputs, selector], attrs={**old.attrs, **inner})
+            if not self._is_switched(old, steps):
+                return node
+            numbers: dict[Format, list[int]] = {}
+            for number, each in self._formats(old, steps):
+                numbers.setdefault(each, []).append(number)
+            is_on = is_among([number for some in numbers.values() for number in some])
+            twin = self._twin(old, inputs, {each: is_among(n) for each, n in numbers.items()})
+            if isinstance(old.type, TensorType):
+                return ops.where(is_on, twin, node)
+            exact[old] = is_on, node
+            return twin
+
+        changed = transform(function, visit)
+        return Function([*function.params, selector], changed.outputs, None, function.conditions)
+
+    def _formats(self, node: Node, steps: Sequence[Step]) -> Iterator[tuple[int, Format]]:
+        chosen = (step.get(choice_name(node), FLOAT32) for step in steps)
+        return ((number, each) for number, each in enumerate(chosen) if each.is_integer)
+
+    def _is_switched(self, node: Node, steps: Sequence[Step]) -> bool:
+        return node in self._marked and any(self._formats(node, steps))
+
+    def _twin(self, old: Node, inputs: Sequence[Node], tests: Mapping[Format, Node]) -> Node:
+        marked, x = self._marked[old], inputs[0]
+        pairs = zip(marked.inputs, inputs, strict=True)
+        operands = [marker if markers.weights_of(marker) else value for marker, value in pairs]
+        if marked.inputs[0].op is simulated_quantize and operands[0] is x:
+            for each, test in tests.items():
+                operands[0] = ops.where(test, self._rounded(old, x, each), operands[0])
+        twin = old.with_inputs(operands).replace(name=None)
+        return twin + self._corrections[old] if old in self._corrections else twin
+
+    def _rounded(self, layer: Node, x: Node, input: Format) -> Node:
+        if input.is_dynamic:
+            return markers.mark_at_run_time(x, input.scale, channel_axis(layer))
+        if input == STATIC_INT16 and (seen := self._seen.get(layer.inputs[0])):
+            limit = largest_wide_code(layer.inputs[1].value, self._config)
+            grid: Grid | None = wide_grid(
+                wide_range(seen, limit, self._config), limit, self._config
+            )
+        else:
+            grid = markers.static_grid_of(self._marked[layer].inputs[0])
+        return markers.mark_activation(x, grid) if grid else x
