@@ -130,7 +130,7 @@ def dense_model(weight, scale, zero_point, axis=1, input_zero=np.uint8(128)):  #
             "varies within",
         ),
         (dense_model(codes(np.int16, 6, 3), 0.001, np.int16(3)), "more than 8 bits"),
-        (dense_model(codes(np.int8, 6, 3), 0.1, np.int8(0), 1, np.int16(0)), "its input 8 bits"),
+        (dense_model(codes(np.int8, 6, 3), 0.1, np.int8(0), 1, np.int16(5)), "its input 8 bits"),
         (dense_model(np.full((70_000, 1), -128, np.int8), 0.1, np.int8(127)), "overflow"),
     ],
 )

@@ -11,6 +11,7 @@ from relayq import ops
 from relayq.ir import Array, Node, Op, TensorType, const
 from relayq.ir.types import FLOATS, INTEGERS, broadcast_shapes, require_dtype
 from relayq.ops import qnn
+from relayq.ops.formats import code_range
 from relayq.passes.quantization.scales import Grid
 
 # Kernels take uint8. An int8 code is the same number as the uint8 one that is this much larger.
@@ -60,16 +61,28 @@ def as_arithmetic(node: Node) -> Node:
 
 def grid_of(node: Node) -> Grid | None:
     """The uint8 grid of a conversion that has 8 bits and one ordinary scale, known in advance."""
+    grid = _fixed_grid(node)
+    if grid is None or grid.dtype not in ("int8", "uint8"):
+        return None
+    return Grid(grid.scale, grid.zero_point + SIGNED_OFFSET * (grid.dtype == "int8"))
+
+
+def wide_grid_of(node: Node) -> Grid | None:
+    """The same for int16, which layers take only with a zero point of 0."""
+    grid = _fixed_grid(node)
+    return grid if grid and (grid.dtype, grid.zero_point) == ("int16", 0) else None
+
+
+def _fixed_grid(node: Node) -> Grid | None:
     if node.op not in (quantize_linear, dequantize_linear):
         return None
     _, scale, zero_point = node.inputs
     if not all(operand.is_const and operand.rank == 0 for operand in (scale, zero_point)):
         return None
-    if scale.dtype != "float32" or zero_point.dtype not in ("int8", "uint8"):
+    if scale.dtype != "float32" or not _SCALES[0] <= scale.value <= _SCALES[1]:
         return None
-    offset = SIGNED_OFFSET * (zero_point.dtype == "int8")
-    grid = Grid(float(scale.value), int(zero_point.value) + offset)
-    return grid if _SCALES[0] <= grid.scale <= _SCALES[1] else None
+    dtype = zero_point.dtype
+    return Grid(float(scale.value), int(zero_point.value), code_range(dtype), dtype)
 
 
 def unsigned(codes: Node) -> Node:

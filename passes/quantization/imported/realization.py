@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Function, Node, const, map_functions
+from relayq.ir import Array, Function, Node, const, map_functions
 from relayq.ops import qnn
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
+from relayq.ops.formats import code_range
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.imported import operators
 from relayq.passes.quantization.imported.constants import Stored
@@ -18,7 +19,7 @@ from relayq.passes.quantization.imported.operators import dequantize_linear, qua
 from relayq.passes.quantization.imported.rescale import nearest_codes, rescale
 from relayq.passes.quantization.layers import bodies, channel_shape, is_layer
 from relayq.passes.quantization.realization.realize import Realization
-from relayq.passes.quantization.realization.values import Codes, Sum, Term, Value
+from relayq.passes.quantization.realization.values import UNLIMITED, Codes, Sum, Term, Value, Wide
 from relayq.passes.quantization.scales import Grid
 from relayq.passes.simplification.rounding import decisive_nodes
 
@@ -71,6 +72,8 @@ class GivenScales(Realization):
         return operators.signed(codes)
 
     def _converted(self, node: Node) -> Value:
+        if wide := operators.wide_grid_of(node):
+            return self._converted_wide(node, wide)
         x, grid = node.inputs[0], operators.grid_of(node)
         if grid is None:
             return operators.as_arithmetic(self._in_float(node))
@@ -80,6 +83,20 @@ class GivenScales(Realization):
         if codes.name is None and not isinstance(self._values[x], Codes):  # a QLinear result
             codes = self._adopt(codes.replace(name=node.name), node)
         return self._signed(node, codes) if node.dtype == "int8" else codes
+
+    def _converted_wide(self, node: Node, grid: Grid) -> Value:
+        """A clip before the rounding bounds the codes, which may be what keeps sums in range."""
+        x = node.inputs[0]
+        if node.op is dequantize_linear:
+            codes = self.as_float(x)
+            bounds = codes.attrs["bounds"] if codes.op is qnn.quantize else grid.bounds
+            return Wide(codes, grid._replace(bounds=bounds))
+        if x.op is ops.clip:
+            low, high = grid.encode(x.op.evaluate(np.array(UNLIMITED), **x.attrs)).tolist()
+            x, grid = x.inputs[0], grid._replace(bounds=(low, high))
+        if x in self._decisive:
+            return nearest_codes(self.as_float(x) / grid.scale, grid)
+        return self._quantized(x, grid)
 
     def next_grid(self, node: Node) -> Grid | None:
         readers = self._readers[node]
@@ -103,25 +120,25 @@ class GivenScales(Realization):
             return "It multiplies two tensors that are both computed at run time."
         if weights is None:
             return "The file does not quantize its weights."
-        if layer.op not in qnn.FORMS or not isinstance(data, Codes):
-            return "The file does not give its input 8 bits with one fixed scale."
+        if layer.op not in qnn.FORMS or not isinstance(data, Codes | Wide):
+            return "The file does not give its input 8 bits or centred int16, with one fixed scale."
         if not fits_eight_bits(weights.steps):
             return "Its weights have more than 8 bits."
         if weights.scale_by_row() is None:
             return "The scale of its weights varies within an output channel."
         if not np.isfinite(weights.scale).all():
             return "The scale of its weights is NaN or infinity."
-        reach = np.abs(accumulator_bounds(weights.steps, data.grid.zero_point)).max()
+        reach = np.abs(_sum_bounds(weights, data)).max()
         return "Its sums could overflow 32 bits." if reach > INT32_MAX else None
 
     def _layer(self, layer: Node) -> Sum:
         data, weights = self._values[layer.inputs[0]], self._stored[layer.inputs[1]]
         scale = weights.scale_by_row()
-        assert isinstance(data, Codes)
+        assert isinstance(data, Codes | Wide)
         assert scale is not None
         zero_point = data.grid.zero_point
         sums = integer_layer(layer, data.node, zero_point, weights.steps, data.grid.scale, scale)
-        low, high = accumulator_bounds(weights.steps, zero_point)
+        low, high = _sum_bounds(weights, data)
         step = scale.astype(np.float64) * data.grid.scale
         step = step.reshape(channel_shape(layer)) if scale.ndim else np.asarray(step)
         sums = self._adopt(sums, layer.replace(name=None))
@@ -148,3 +165,9 @@ class GivenScales(Realization):
         data = self._values[pad.inputs[0]]
         same_later = isinstance(data, Codes) and self.next_grid(pad) == data.grid
         return same_later or pad.attrs["pad_value"] == 0
+
+
+def _sum_bounds(weights: Stored, data: Codes | Wide) -> tuple[Array, Array]:
+    low, high = data.grid.bounds if isinstance(data, Wide) else code_range(data.grid.dtype)
+    # Padding is zero, whatever the bounds.
+    return accumulator_bounds(weights.steps, data.grid.zero_point, (min(low, 0), max(high, 0)))

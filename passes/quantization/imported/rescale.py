@@ -47,7 +47,7 @@ def nearest_codes(steps: Node, grid: Grid) -> Node:
 
     `qnn.quantize` would multiply by a reciprocal, which can move a value across a tie.
     """
-    scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, "uint8")
+    scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, grid.dtype)
     return qnn.quantize(ops.rint(steps) * scale, scale, zero_point, bounds=grid.bounds)
 
 

@@ -8,7 +8,7 @@ import onnx
 
 from relayq.export.onnx import weights
 from relayq.export.onnx.graph import Graph, Step, Tensor
-from relayq.export.onnx.writer import OPSET, Writer, emits
+from relayq.export.onnx.writer import Writer, emits
 from relayq.ir import Function, Node
 from relayq.ir.types import require
 from relayq.ops import control, fallback
@@ -43,10 +43,11 @@ def unconverted(w: Writer, node: Node) -> Sequence[Tensor]:
     """The node as its file had it, if the opset of the export gives it the same signature."""
     proto = onnx.NodeProto.FromString(node.attrs["node"].tobytes())
     schema = onnx.defs.get_schema(proto.op_type, node.attrs["opset"])
+    opset = w.model.opset
     require(
-        onnx.defs.has(proto.op_type, OPSET)
-        and _signature(onnx.defs.get_schema(proto.op_type, OPSET)) == _signature(schema),
-        f"opset {OPSET} does not have this form of {proto.op_type}",
+        onnx.defs.has(proto.op_type, opset)
+        and _signature(onnx.defs.get_schema(proto.op_type, opset)) == _signature(schema),
+        f"opset {opset} does not have this form of {proto.op_type}",
     )
     operands = map(w.tensor, node.inputs)
     inputs = [next(operands) if name else None for name in proto.input]

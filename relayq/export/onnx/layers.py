@@ -11,7 +11,6 @@ from relayq.export.onnx.writer import Writer, emits, ints, like
 from relayq.ir import Array, Node, fixed
 from relayq.ops import qnn
 from relayq.passes.quantization.layers import channel_axis, channel_shape
-from relayq.passes.quantization.scales import Grid
 
 FLOAT_LAYERS = (ops.conv, ops.conv_transpose, ops.dense)
 INTEGER_LAYERS = tuple(qnn.FORMS[op] for op in FLOAT_LAYERS)
@@ -41,7 +40,7 @@ def dequantized_layer(w: Writer, layer: Node, bias: Array | None) -> tuple[Tenso
     """An integer layer on dequantized operands, and what one step of its sums is worth."""
     attrs = layer.attrs
     scale = np.asarray(1 if attrs["weight_scale"] is None else attrs["weight_scale"], np.float32)
-    grid = Grid(attrs["input_scale"] or 1.0, attrs["zero_point"])
+    grid = codes.whole_grid(layer.inputs[0], attrs["input_scale"] or 1.0, attrs["zero_point"])
     step = np.asarray(scale * np.float32(grid.scale))
     offset = None
     if bias is not None:
@@ -59,6 +58,9 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
         tensor = _swapped(w, layer.inputs[1]) if transposed else w.tensor(layer.inputs[1])
         if scale is None:
             return tensor
+        if layer.op is qnn.dense and layer.inputs[0].dtype == "int16":
+            # Beside 8-bit weights, runtimes would round this input again, to 8 bits.
+            return codes.stored(w, *weights.widened(w, tensor), scale, int(transposed))
         # OpenVINO misreads the uint8 weights of a transposed convolution.
         widen = layer.op is qnn.conv_transpose
         return weights.dequantized(w, tensor, scale, int(transposed), widen)
@@ -124,10 +126,10 @@ def add(w: Writer, node: Node) -> Tensor:
 def integer_sums(w: Writer, node: Node) -> Tensor:
     """The int32 sums themselves. Only a layer with run-time scales has readers for them."""
     (x, weight), zero_point = node.inputs, np.uint8(node.attrs["zero_point"])
-    if node.op is qnn.dense:
+    if x.dtype == "uint8" and node.op is qnn.dense:
         matrix, middle = weights.encoded(w, _swapped(w, weight))
         return w.op("MatMulInteger", x, matrix, zero_point, middle)
-    if node.op is qnn.conv and weight.is_const:
+    if x.dtype == "uint8" and node.op is qnn.conv and weight.is_const:
         attrs, widths = windows.conv_geometry(node)
         data = windows.channels_first(w, node, x)
         data = windows.padded(w, data, widths, np.asarray(zero_point)) if widths else data

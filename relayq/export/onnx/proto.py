@@ -18,9 +18,11 @@ from relayq.export.onnx import (  # noqa: F401 - importing a family registers it
 )
 from relayq.export.onnx.fences import add_fences
 from relayq.export.onnx.graph import Claim, Serializer, Tensor
-from relayq.export.onnx.writer import OPSET, Model, Writer
-from relayq.ir import Function
+from relayq.export.onnx.writer import OPSET, WIDE_OPSET, Model, Writer
+from relayq.ir import Function, Node
 from relayq.ir.types import require
+from relayq.ops import qnn
+from relayq.passes.quantization.layers import nested_nodes
 
 # Protocol buffers end at 2 GiB, and the graph needs some of that.
 _MOST_BYTES = 2**31 - 2**25
@@ -28,7 +30,9 @@ _MOST_BYTES = 2**31 - 2**25
 
 def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
     inputs = {param.label: Tensor(param.label) for param in main.params}
-    model = Model(signed_weights, [(Claim.BORDER, tensor, name) for name, tensor in inputs.items()])
+    claims = [(Claim.BORDER, tensor, name) for name, tensor in inputs.items()]
+    is_wide = any(_converts_int16(node) for node, _ in nested_nodes(main))
+    model = Model(signed_weights, WIDE_OPSET if is_wide else OPSET, claims)
     graph = Writer(model, main, list(inputs.values())).write()
     if model.refusals:
         raise Error(f"ONNX cannot express these nodes: {'; '.join(model.refusals)}")
@@ -46,7 +50,7 @@ def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
         serializer.stored_bytes <= _MOST_BYTES,
         f"the weights take {serializer.stored_bytes // 2**20:,} MiB, and an ONNX file holds 2 GiB",
     )
-    imports = [helper.make_opsetid("", OPSET)]
+    imports = [helper.make_opsetid("", model.opset)]
     proto = helper.make_model(
         serializer.proto,
         opset_imports=imports,
@@ -55,3 +59,8 @@ def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
     )
     proto.graph.initializer.extend(serializer.initializers())
     return proto
+
+
+def _converts_int16(node: Node) -> bool:
+    converts = node.op in (qnn.quantize, qnn.dequantize, *layers.INTEGER_LAYERS)
+    return converts and any(x.dtype == "int16" for x in node.inputs)

@@ -40,7 +40,7 @@ def _static_grid(node: Node) -> Grid | None:
     _, scale, zero_point = node.inputs
     if not all(x.is_const and x.rank == 0 for x in (scale, zero_point)):
         return None
-    return Grid(float(scale.value), int(zero_point.value), node.attrs["bounds"])
+    return Grid(float(scale.value), int(zero_point.value), node.attrs["bounds"], node.dtype)
 
 
 @emits(qnn.quantize)
@@ -49,7 +49,7 @@ def quantize(w: Writer, node: Node) -> Tensor:
     if grid := _static_grid(node):
         return codes.quantized(w, w.tensor(x), grid, node.name)
     return w.cast(
-        _rounded(w, x, scale, w.cast(zero_point, "float32"), node.attrs["bounds"]), "uint8"
+        _rounded(w, x, scale, w.cast(zero_point, "float32"), node.attrs["bounds"]), node.dtype
     )
 
 

@@ -13,6 +13,7 @@ from relayq.export.onnx.writer import Writer, ints
 from relayq.ir import Array, Node
 from relayq.ops import qnn
 from relayq.ops.bounds import accumulator_bounds
+from relayq.ops.formats import PRECISIONS, code_range
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.scales import Grid
 
@@ -41,9 +42,9 @@ class Sums(NamedTuple):
 
 def real_of(w: Writer, node: Node, zero_point: int = 0, step: float = 1.0) -> Real:
     """`node - zero_point` in float. `step` serves for codes whose own scale is not known."""
-    if node.dtype == "uint8":
-        grid = Grid((codes.grid_of(w, node) or Grid(step, 0)).scale, zero_point)
-        bounds = np.array([0, 255]) - zero_point
+    if node.dtype in PRECISIONS:
+        grid = codes.whole_grid(node, (codes.grid_of(w, node) or Grid(step, 0)).scale, zero_point)
+        bounds = np.array(grid.bounds) - zero_point
         return Real(codes.dequantized(w, node, grid), np.array(grid.scale, np.float32), *bounds)
     if zero_point == 0 and (found := real_layer(w, node) or _average(w, node) or _product(w, node)):
         return found
@@ -59,7 +60,8 @@ def sums_of(node: Node) -> Sums | None:
         return None
     if not layer.inputs[1].is_const:
         return None
-    bounds = accumulator_bounds(layer.inputs[1].value, layer.attrs["zero_point"])
+    data, weights = layer.inputs
+    bounds = accumulator_bounds(weights.value, layer.attrs["zero_point"], code_range(data.dtype))
     shape, offset = channel_shape(layer), 0 if bias is None else bias
     return Sums(layer, bias, *((bound + offset).reshape(shape) for bound in bounds))
 

@@ -33,13 +33,18 @@ def unsigned(w: Writer, weight: Tensor) -> Tensor:
 def encoded(w: Writer, weight: Tensor, widen: bool = False) -> tuple[Tensor, np.integer]:
     """An int8 weight as a layer is to read it, and its zero point.
 
-    `widen` is for a layer that has no exact integer kernel: int32 codes keep it in float.
+    `widen` is for a layer that has no exact integer kernel.
     """
     value = weight.value
     is_safe = value is not None and -_SAFE <= value.min(initial=0) <= value.max(initial=0) <= _SAFE
     if is_safe or w.model.signed_weights:
         return weight, np.int8(0)
-    return (w.cast(weight, "int32"), np.int32(0)) if widen else (unsigned(w, weight), MIDDLE)
+    return widened(w, weight) if widen else (unsigned(w, weight), MIDDLE)
+
+
+def widened(w: Writer, weight: Tensor) -> tuple[Tensor, np.integer]:
+    """int32 codes, which keep their layer in float."""
+    return w.cast(weight, "int32"), np.int32(0)
 
 
 def dequantized(w: Writer, weight: Tensor, scale: Array, axis: int, widen: bool = False) -> Tensor:

@@ -17,6 +17,7 @@ from relayq.passes.quantization.layers import is_layer
 from relayq.passes.quantization.meanings import meanings
 
 OPSET = 19
+WIDE_OPSET = 21  # the first whose conversions take int16
 
 # An array becomes an initializer, and None is an input that is left out.
 Operand: TypeAlias = Tensor | Node | Array | np.generic | None
@@ -41,6 +42,7 @@ class Model:
     """What all the graphs of one model share."""
 
     signed_weights: bool
+    opset: int
     claims: list[tuple[Claim, Tensor, str]] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
