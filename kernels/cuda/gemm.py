@@ -1,7 +1,7 @@
 """Rows of activations times packed weights: dense layers, and convolution as an implicit GEMM.
 
 A row's depth runs through its taps, and through each tap's channels. It is counted in words of
-four codes or one float.
+four uint8 codes, two int16 ones or one float.
 """
 
 from __future__ import annotations
@@ -31,7 +31,13 @@ WORD = 4
 class Engine(enum.Enum):
     MMA = "mma"
     DP4A = "dp4a"
+    DP2A = "dp2a"
     FMA = "fma"
+
+    @staticmethod
+    def of(dtype: str) -> Engine:
+        """For inputs of this type, without tensor cores."""
+        return {"uint8": Engine.DP4A, "int16": Engine.DP2A, "float32": Engine.FMA}[dtype]
 
     @property
     def dtype(self) -> str:
@@ -39,7 +45,7 @@ class Engine(enum.Enum):
         return "float32" if self is Engine.FMA else "int32"
 
     def add_product(self, m: Machine, weights: Values, word: Values, total: Values) -> Values:
-        return (m.fma if self is Engine.FMA else m.dp4a)(weights, word, total)
+        return getattr(m, self.value)(weights, word, total)
 
 
 class Reading(enum.Enum):

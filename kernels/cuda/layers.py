@@ -69,15 +69,16 @@ class _Layer(Kernel):
         data = self.anchor.inputs[0]
         self._groups = self.anchor.attrs.get("groups", 1)
         self._columns, self._channels = len(weights) // self._groups, weights.shape[1]
-        self._tap_bytes = round_up(self._channels * weights.itemsize, WORD)
-        self._has_whole_words = self._tap_bytes == self._channels * weights.itemsize
+        self._itemsize = np.dtype(data.dtype).itemsize
+        self._tap_bytes = round_up(self._channels * self._itemsize, WORD)
+        self._has_whole_words = self._tap_bytes == self._channels * self._itemsize
         self._unit = math.gcd(self._tap_bytes, CHUNK)
         self._zero_point = self.anchor.attrs.get("zero_point", 0)
         # Pad with the zero point: it is the code for 0.0.
         padding = np.full(WORD, self._zero_point, np.uint8)
         self._fill = int(padding.view(np.int32)[0])
         self._padding = self.constants.add(padding).address
-        engine = Engine.FMA if data.dtype == "float32" else Engine.DP4A
+        engine = Engine.of(data.dtype)
         if self._columns < NARROW_COLUMNS:
             self.code = NarrowCode(self.epilogue, width_for(self._columns), engine, self.reading)
             return
@@ -101,16 +102,19 @@ class _Layer(Kernel):
     def _pack(self, weights: Array) -> Packed:
         """`weights` are (outputs, channels, *window)."""
         taps = math.prod(weights.shape[2:])
-        rows = np.zeros((len(weights), taps, self._tap_bytes // weights.itemsize), weights.dtype)
+        rows = np.zeros((len(weights), taps, self._tap_bytes // self._itemsize), weights.dtype)
         rows[..., : self._channels] = weights.reshape(*weights.shape[:2], taps).swapaxes(1, 2)
-        words = rows.view(np.int32).reshape(self._groups, self._columns, rows[0].nbytes // WORD)
+        depth = taps * self._tap_bytes
+        # The two weights that meet a word of int16 codes are the low half of their own word.
+        words = rows.view(f"u{WORD * weights.itemsize // self._itemsize}").astype(np.uint32)
+        words = words.view(np.int32).reshape(self._groups, self._columns, depth // WORD)
         sums = rows.sum((1, 2), np.int64) if self._zero_point else np.zeros(len(rows), np.int64)
         starts = (-self._zero_point * sums).astype(np.int32)
         if isinstance(self.code, NarrowCode):
             packed = words.reshape(len(rows), words.shape[2]).T
         else:
             packed = pack_panels(words, self.code.engine, self._tilings)
-        return Packed(self.constants.add(packed), self.constants.add(starts), rows[0].nbytes)
+        return Packed(self.constants.add(packed), self.constants.add(starts), depth)
 
     def reads(self, position: int, view: View) -> bool:
         return not self._has_whole_words or (view.is_contiguous() and is_aligned(view, self._unit))
@@ -120,13 +124,13 @@ class _Layer(Kernel):
         (data,) = call.inputs
         if self._has_whole_words:
             return data
-        shape, step = data.shape[:-1], data.strides[-1]
+        shape, step, size = data.shape[:-1], data.strides[-1], self._itemsize
         grouped = (*shape, self._groups, self._channels)
-        scratch = _scratch(call, (*shape, self._groups * self._tap_bytes))
+        scratch = _scratch(call, (*shape, self._groups * self._tap_bytes // size), size)
         if data.size:
             yield from copy_launches(
                 data.laid_out(grouped, (*data.strides[:-1], step * self._channels, step)),
-                scratch.laid_out(grouped, (*scratch.strides[:-1], self._tap_bytes, 1)),
+                scratch.laid_out(grouped, (*scratch.strides[:-1], self._tap_bytes, size)),
             )
         return scratch
 
@@ -163,8 +167,8 @@ class _Layer(Kernel):
         return launch(code, blocks, layer)
 
 
-def _scratch(call: Call, shape: tuple[int, ...]) -> View:
-    return View.dense(call.scratch(math.prod(shape)).buffer, shape, 1)
+def _scratch(call: Call, shape: tuple[int, ...], itemsize: int = 1) -> View:
+    return View.dense(call.scratch(math.prod(shape) * itemsize).buffer, shape, itemsize)
 
 
 class Dense(_Layer):
@@ -213,7 +217,7 @@ class Stem(Conv):
 
     @staticmethod
     def supports(anchor: Node) -> bool:
-        if anchor.op is not qnn.conv or not Conv.supports(anchor) or anchor.rank < 3:
+        if anchor.inputs[0].dtype != "uint8" or not Conv.supports(anchor) or anchor.rank < 3:
             return False
         _, channels, *_, taps = fixed(anchor.inputs[1].shape)
         is_one_group = anchor.inputs[0].shape[-1] == channels

@@ -140,6 +140,10 @@ class Native(Formulas):
     def dp4a(self, weights: Value, codes: Value, total: Value) -> Value:
         return self.each_lane(self.instruction("dp4a.s32.u32"), weights, codes, total)
 
+    def dp2a(self, weights: Value, codes: Value, total: Value) -> Value:
+        """Two int16 codes times the first two weights."""
+        return self.each_lane(self.instruction("dp2a.lo.s32.s32"), codes, weights, total)
+
     def tf32(self, x: Value) -> Value:
         """As much of a float32 as `mma` reads."""
         return self.each_lane(lambda y: (y.view("int32") & TF32_MASK).view("float32"), x)

@@ -155,7 +155,7 @@ class DepthwiseCode(FoldCode):
     dtype: str
 
     def start(self, m: Machine, a: Sliding, place: Place) -> Values:
-        dtype = "int32" if self.dtype == "uint8" else self.dtype
+        dtype = "float32" if self.dtype == "float32" else "int32"
         return load_columns(m, a.table, place.column, dtype, self.width)
 
     def add(self, m: Machine, a: Sliding, place: Place, total: Values, step: Values) -> Values:
@@ -164,10 +164,11 @@ class DepthwiseCode(FoldCode):
         if self.dtype == "float32":
             x = load_columns(m, pixel, place.column, "float32", self.width)
             return m.fma(x, load_columns(m, weights, column, "float32", self.width), total)
-        sides = weights + column, pixel + place.column
-        if self.width < PACK:
-            weight, code = map(m.load, sides, ("int8", "uint8"))
+        if self.width < PACK or self.dtype == "int16":
+            weight = load_columns(m, weights, column, "int8", self.width)
+            code = load_columns(m, pixel, place.column, self.dtype, self.width)
             return total + m.cast(weight, "int32") * m.cast(code, "int32")
+        sides = weights + column, pixel + place.column
         # With the other three weights of its word masked, `dp4a` picks a channel for nothing.
         words = zip(
             *(m.lanes(m.load(at, "int32", self.width // PACK)) for at in sides), strict=True

@@ -218,6 +218,10 @@ class Simulated(ArrayMath):
     def dp4a(self, weights: Array, codes: Array, total: Array) -> Any:
         return total + weights.view(np.int8).reshape(-1, 4) @ codes.view(np.uint8).astype(np.int32)
 
+    def dp2a(self, weights: Array, codes: Array, total: Array) -> Any:
+        pairs = weights.view(np.int8).reshape(-1, 4)[:, :2]
+        return total + pairs @ codes.view(np.int16).astype(np.int32)
+
     def tf32(self, x: Array) -> Array:
         return _tf32(x)
 

@@ -1,4 +1,4 @@
-"""The tiled matrix product, on tensor cores or with `dp4a` or float multiply-adds.
+"""The tiled matrix product, on tensor cores or with `dp4a`, `dp2a` or float multiply-adds.
 
 Shared memory holds the rotating buffers, each with a step's rows and then its weights. When the
 product is done, the sums take their place. After them lies the address of each row of the results.

@@ -16,9 +16,14 @@ from support.kernels import draw, rescaled, var
 pytestmark = pytest.mark.usefixtures("gpu")
 on_every_engine = pytest.mark.parametrize(
     ("dtype", "tensor_cores", "engine"),
-    [("uint8", True, "mma"), ("uint8", False, "dp4a"), ("float32", True, "fma")],
+    [
+        ("uint8", True, "mma"),
+        ("uint8", False, "dp4a"),
+        ("int16", True, "dp2a"),
+        ("float32", True, "fma"),
+    ],
 )
-on_codes_and_floats = pytest.mark.parametrize("dtype", ["uint8", "float32"])
+on_codes_and_floats = pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
 
 
 @pytest.fixture
@@ -84,6 +89,8 @@ def test_a_first_layer_with_few_channels(rng, image, weights, window):
         ("uint8", (9,), 2, 6, 17),
         ("uint8", (4, 3, 4), 3, 4, 4),
         ("uint8", (5, 4), 3, 1, 2),
+        ("int16", (5, 4), 1, 3, 5),
+        ("int16", (9,), 2, 5, 17),
         ("float32", (5, 4), 2, 3, 5),
     ],
 )
@@ -94,7 +101,9 @@ def test_groups_dilation_and_any_rank(rng, dtype, space, groups, channels, outpu
     check(layer_on(x, ops.conv, (groups * outputs, channels, *[2] * rank), rng, **window), rng)
 
 
-@pytest.mark.parametrize(("dtype", "outputs"), [("uint8", 16), ("float32", 3)])
+@pytest.mark.parametrize(
+    ("dtype", "outputs"), [("uint8", 16), ("int16", 16), ("int16", 3), ("float32", 3)]
+)
 def test_transposed_convolution_with_a_phase_that_has_no_taps(rng, dtype, outputs):
     window = {"strides": (1, 3), "padding": ((1, 0), (-1, 1))}
     x = var("x", (2, 5, 3, 4), dtype)

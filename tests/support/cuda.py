@@ -16,8 +16,9 @@ slow_on_the_simulator = pytest.mark.parametrize(
 
 def layer_on(x, op, weight_shape, rng, **attrs):
     """A float layer, or its integer form if `x` holds codes."""
-    if x.dtype == "uint8":
-        op, attrs = qnn.FORMS[op], attrs | {"zero_point": int(rng.integers(1, 256))}
+    if x.dtype != "float32":
+        zero_point = int(rng.integers(1, 256)) if x.dtype == "uint8" else 0
+        op, attrs = qnn.FORMS[op], attrs | {"zero_point": zero_point}
     return op(x, weights_for(rng, weight_shape, x.dtype), **attrs)
 
 

@@ -121,6 +121,13 @@ def _dp4a(flags, kind, read):
     return (a * b).reshape(-1, 4).sum(1, np.int32) + read(2, "s32")
 
 
+def _dp2a(flags, kind, read):
+    assert flags == ["lo", "s32", "s32"]
+    a = read(0, "b32").view(np.int16).reshape(-1, 2).astype(np.int32)
+    b = read(1, "b32").view(np.int8).reshape(-1, 4)[:, :2]
+    return (a * b).sum(1, np.int32) + read(2, "s32")
+
+
 OTHERS = {
     "fma": _fma,
     "cvt": _convert,
@@ -132,4 +139,5 @@ OTHERS = {
     "bfi": _insert,
     "prmt": _permute,
     "dp4a": _dp4a,
+    "dp2a": _dp2a,
 }
