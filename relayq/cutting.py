@@ -31,6 +31,7 @@ from relayq.ir import (
     verify,
     walk,
 )
+from relayq.ops.formats import PRECISIONS
 from relayq.passes.lowering.rescales import total_fits_int32
 from relayq.passes.quantization.attributes import BORDER, INNER_SUMS, RESCALED
 from relayq.passes.quantization.meanings import Meaning, module_meanings
@@ -136,7 +137,7 @@ def _find(main: Function, name: str, *, is_exit: bool = False) -> Node:
     for later in forms[1:]:
         if (
             set(main.readers[found]) == {later}
-            and later.dtype == "uint8"
+            and later.dtype in PRECISIONS
             and found not in main.outputs
         ):
             found = later

@@ -16,7 +16,7 @@ from relayq.runtime.files import PathLike, atomic_write
 # Blue and orange stay apart for every common kind of colour blindness.
 _INTEGER, _FLOAT, _CONVERSION, _OTHER = "#bcd9f2", "#fdd9a8", "#e0d0f0", "#eeeeee"
 _LEGEND = {
-    "int8": _INTEGER,
+    "int8 or int16": _INTEGER,
     "float": _FLOAT,
     "conversion": _CONVERSION,
     "other integers": _OTHER,

@@ -11,6 +11,7 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Function, Node, Role, TensorType, const, walk
 from relayq.ops import qnn
+from relayq.ops.formats import PRECISIONS, code_range
 from relayq.ops.simulation import bias_correction, simulated_quantize
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import bodies, find_layers, nested_nodes
@@ -98,10 +99,12 @@ class Pairing:
         return qnn.dequantize(form, const(scale, "float32"), zero_point=zero_point)
 
     def _grid(self, node: Node) -> Grid | None:
-        if node.dtype != "uint8" or node not in self._meanings:
+        if node.dtype not in PRECISIONS or node not in self._meanings:
             return markers.grid_of(node)
         scale, zero_point = self._meanings[node]
-        return Grid(scale.item(), zero_point, self._bounds[node]) if scale.size == 1 else None
+        if scale.size != 1:
+            return None
+        return Grid(scale.item(), zero_point, self._bounds[node], node.dtype)
 
     def _stands_for(self, node: Node, wanted: Node) -> bool:
         """Follow roundings, and moves that the two graphs share, back to a tensor with a name."""
@@ -124,7 +127,7 @@ class Pairing:
             if not is_float32(twin) or twin.shape != node.shape:
                 continue
             unfinished = any(_adds_bias(x, node) for x in self._quantized.readers[node])
-            coded = node.dtype in ("uint8", "int32") and node in self._meanings
+            coded = node.dtype in (*PRECISIONS, "int32") and node in self._meanings
             if (is_float32(node) or coded) and not unfinished:
                 twins[node] = twin
         return twins
@@ -138,10 +141,10 @@ class Pairing:
         return nearest
 
     def _encoded(self, node: Node) -> Node:
-        if node.dtype != "uint8":
+        if node.dtype not in PRECISIONS:
             return self._twins[node]
         scale, zero_point = self._meanings[node]
-        operands = (self._twins[node], const(scale, "float32"), const(zero_point, "uint8"))
+        operands = (self._twins[node], const(scale, "float32"), const(zero_point, node.dtype))
         return qnn.quantize(*operands, bounds=self._bounds[node])
 
     def _unrounded(self, node: Node, form: Node) -> Node:
@@ -175,10 +178,10 @@ def _adds_bias(reader: Node, node: Node) -> bool:
 
 
 def _code_bounds(function: Function) -> dict[Node, tuple[int, int]]:
-    """The least and the greatest code that each uint8 tensor can hold."""
+    """The least and the greatest code that each tensor of codes can hold."""
     bounds: dict[Node, tuple[int, int]] = {}
     for node in function.nodes:
-        if not isinstance(node.type, TensorType) or node.dtype != "uint8":
+        if not isinstance(node.type, TensorType) or node.dtype not in PRECISIONS:
             continue
         moved = [bounds[x] for x in node.inputs if x in bounds]
         if node.op is qnn.lookup and (table := node.inputs[1]).is_const:
@@ -186,7 +189,7 @@ def _code_bounds(function: Function) -> dict[Node, tuple[int, int]]:
         elif moved and node.op.quantization in (Role.SAME_SCALE, Role.JOIN):
             bounds[node] = min(low for low, _ in moved), max(high for _, high in moved)
         else:
-            bounds[node] = node.attrs.get("bounds", (0, 255))
+            bounds[node] = node.attrs.get("bounds", code_range(node.dtype))
     return bounds
 
 
