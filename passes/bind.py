@@ -34,8 +34,9 @@ class BindParams:
         self.params = params or {}
 
     def __call__(self, mod: IRModule) -> IRModule:
-        mod = require_module(mod)
-        main = mod.main
+        return require_module(mod).map_main(self._bound)
+
+    def _bound(self, main: Function) -> Function:
         inputs = {param.label: param for param in main.params}
         constants = {
             param: self._constant(param, _checked(param, self.params[name])).replace(
@@ -45,10 +46,10 @@ class BindParams:
             if name in self.params
         }
         if not constants:
-            return mod
+            return main
         free = [param for param in main.params if param not in constants]
         outputs = substitute(main.outputs, constants)
-        return mod.with_main(Function(free, outputs, main.output_names, main.conditions))
+        return Function(free, outputs, main.output_names, main.conditions)
 
     def _constant(self, param: Node, array: Array) -> Node:
         return const(array, param.dtype)
@@ -80,7 +81,7 @@ class BorrowParams(BindParams):
                 return old.replace(attrs=const(old.value).attrs)
             return map_functions(old.with_inputs(inputs), lambda body: transform(body, visit))
 
-        return mod.with_main(transform(mod.main, visit))
+        return mod.map_main(lambda function: transform(function, visit))
 
 
 def _owner(array: Array) -> Array:

@@ -31,9 +31,10 @@ from relayq.ir import (
     verify,
     walk,
 )
+from relayq.ir.function import FALLBACK
 from relayq.ops.formats import PRECISIONS
 from relayq.passes.lowering.rescales import total_fits_int32
-from relayq.passes.quantization.attributes import BORDER, INNER_SUMS, RESCALED
+from relayq.passes.quantization.attributes import BORDER, BOUNDS, INNER_SUMS, RESCALED
 from relayq.passes.quantization.meanings import Meaning, module_meanings
 from relayq.passes.quantization.source_units import SourceUnits
 
@@ -70,10 +71,13 @@ def cut(
         **ends,
     }
     border = [(name, *known[x]) for name, x in crossing.items() if x in known]
+    attrs = {key: value for key, value in mod.attrs.items() if key not in (BOUNDS, FALLBACK)}
+    if FALLBACK in mod.attrs and not starts and ends.keys() <= set(main.output_names):
+        whole = cut(IRModule.from_expr(mod.attrs[FALLBACK]), outputs=list(ends)).main
+        if [x.label for x in whole.params] == [x.label for x in part.params]:
+            attrs = {**mod.attrs, FALLBACK: whole}
     try:
-        return verify(
-            IRModule({"main": part}, {**mod.attrs, **({BORDER: border} if border else {})})
-        )
+        return verify(IRModule({"main": part}, {**attrs, **({BORDER: border} if border else {})}))
     except Error as problem:
         raise Error(f"{problem}: import the model with fixed shapes, and cut that") from None
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from relayq.backend import CUDA, REFERENCE, compile_function
+from relayq.backend import CUDA, REFERENCE
+from relayq.backend.guarded import compile_module
 from relayq.errors import Error, PerformanceWarning
 from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module, verify
 from relayq.passes.batching import BatchSignature
@@ -42,7 +43,7 @@ class Model:
         main = mod.main
         self._recipe = (mod, target, threads)
         self._signature = BatchSignature(main, takes_device_arrays=target == CUDA)
-        self._run = compile_function(main, target, threads)
+        self._run = compile_module(mod, target, threads)
         self._output_names = main.output_names
         self._may_be_slow = target != REFERENCE and not getattr(self._run, "is_native", True)
         codes = border_meanings(mod)

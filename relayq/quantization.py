@@ -14,7 +14,7 @@ from relayq.passes.bind import BindParams, BorrowParams
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.annotation import annotate
 from relayq.passes.quantization.annotation.rules import Ladders
-from relayq.passes.quantization.attributes import ACCURACY, OPTIONS, RECIPE
+from relayq.passes.quantization.attributes import ACCURACY, BOUNDS, OPTIONS, RECIPE
 from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
@@ -71,7 +71,9 @@ class Calibrate:
             return mod  # nothing is marked
         told = mod.attrs.get(OPTIONS, ())
         config = QConfig().updated(**{**dict(told), **self.config.departures})
-        attrs = {key: value for key, value in mod.attrs.items() if key not in (RECIPE, ACCURACY)}
+        attrs = {
+            key: value for key, value in mod.attrs.items() if key not in (RECIPE, ACCURACY, BOUNDS)
+        }
         return self._data.calibrated(IRModule({"main": markers.strip(mod.main)[0]}, attrs), config)
 
     def __repr__(self) -> str:

@@ -6,6 +6,8 @@ RECIPE = "recipe"
 SIZES = "calibrated_sizes"
 # Each output's name, and its estimated SQNR in dB.
 ACCURACY = "accuracy"
+# The `bounds.Bounds` of each float input that static scales depend on.
+BOUNDS = "input_bounds"
 # Between `Annotate` and `Calibrate`: the options that the first was given.
 OPTIONS = "options"
 NO_WEIGHTS = "It multiplies two tensors that are both computed at run time."

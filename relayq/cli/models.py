@@ -127,4 +127,4 @@ def _with_shapes(mod: IRModule, shapes: Shapes) -> IRModule:
         raise Error("each --shape must start with the name of its input, as one of them does")
     named = {name: shape for name, shape in shapes.items() if name is not None}
     sizes = given_sizes(mod.main, named or shapes[None], "--shape")
-    return mod.with_main(specialize(mod.main, sizes))
+    return mod.map_main(lambda function: specialize(function, sizes))

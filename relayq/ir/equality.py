@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from relayq.ir.function import Function, IRModule, free_vars
 from relayq.ir.node import VAR, Attrs, Node
+from relayq.ir.types import Array
 
 Comparable: TypeAlias = IRModule | Function | Node
 
@@ -31,6 +33,11 @@ def attr_key(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(attr_key, value))
     return repr(value) if isinstance(value, float | bool) else (value,)
+
+
+def array_key(array: Array) -> Hashable:
+    """The same for an array, without a copy of its bytes."""
+    return array.dtype.name, array.shape, hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 def _difference(lhs: Comparable, rhs: Comparable, map_free_vars: bool) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -13,6 +13,9 @@ from relayq.ir.conditions import Condition
 from relayq.ir.lazy import cached_property
 from relayq.ir.node import VAR, Attrs, Node, freeze
 from relayq.ir.types import TensorType, require
+
+# The module attribute with a function that computes what `main` does, in another way.
+FALLBACK = "fallback"
 
 
 def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
@@ -169,7 +172,17 @@ class IRModule:
         return self["main"]
 
     def with_main(self, main: Function) -> IRModule:
-        return IRModule({**self.functions, "main": main}, self.attrs)
+        """Another `main` may compute something else, so it does not keep the fallback."""
+        is_same = main is self.functions.get("main")
+        attrs = {key: value for key, value in self.attrs.items() if is_same or key != FALLBACK}
+        return IRModule({**self.functions, "main": main}, attrs)
+
+    def map_main(self, change: Callable[[Function], Function]) -> IRModule:
+        """Make the same change to `main` and to its fallback."""
+        mod = self.with_main(change(self.main))
+        if FALLBACK not in self.attrs:
+            return mod
+        return mod.with_attrs(**{FALLBACK: change(self.attrs[FALLBACK])})
 
     def with_attrs(self, **attrs: Any) -> IRModule:
         return IRModule(self.functions, {**self.attrs, **attrs})

@@ -6,13 +6,14 @@ import base64
 import json
 import re
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from relayq.ir.conditions import Condition
 from relayq.ir.dims import Symbolic
-from relayq.ir.equality import attr_key
+from relayq.ir.equality import array_key, attr_key
 from relayq.ir.function import Function, IRModule
 from relayq.ir.node import Node
 from relayq.ir.types import Array, TensorType
@@ -51,7 +52,7 @@ def _encoded(array: Array) -> str:
 class _Printer:
     def __init__(self) -> None:
         self.large: list[Array] = []
-        self._large_index: dict[int, int] = {}
+        self._large_index: dict[Hashable, int] = {}
         self._depth = 0
 
     def function(self, function: Function) -> str:
@@ -114,10 +115,10 @@ class _Printer:
         # A NaN's payload would not survive as a decimal.
         if array.size <= INLINE_ELEMENTS and not np.isnan(array).any():
             return f"{TensorType.of(array)}({', '.join(map(_number, array.flat))})"
-        if id(array) not in self._large_index:
-            self._large_index[id(array)] = len(self.large)
+        index = self._large_index.setdefault(array_key(array), len(self.large))
+        if index == len(self.large):
             self.large.append(array)
-        return f"${self._large_index[id(array)]}"
+        return f"${index}"
 
 
 def _number(value: Any) -> str:

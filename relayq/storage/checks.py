@@ -11,20 +11,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from relayq.errors import Error
-from relayq.ir import Array, Function, IRModule, Node
+from relayq.ir import Array, Function, IRModule, Node, verify
 from relayq.ir.attributes import declared, require_kinds
+from relayq.ir.function import FALLBACK
 from relayq.ir.types import require
 from relayq.ops.fallback import reference
 from relayq.ops.formats import FORMATS
 from relayq.passes.quantization.attributes import (
     ACCURACY,
     BORDER,
+    BOUNDS,
     GAINS,
     INNER_SUMS,
     OPTIONS,
     RECIPE,
     SIZES,
 )
+from relayq.passes.quantization.bounds import bounds_of
 
 _MODULE_ATTRS = {
     RECIPE: Sequence[tuple[str, str, str, Sequence[str]]],
@@ -33,6 +36,8 @@ _MODULE_ATTRS = {
     SIZES: Sequence[tuple[str, int]],
     INNER_SUMS: Sequence[tuple[str, str]],
     BORDER: Sequence[tuple[str, Array | None, int | None]],
+    BOUNDS: Sequence[tuple[str, bool, Array, Array, float, float, float, int, int]],
+    FALLBACK: Function,
     GAINS: Sequence[tuple[str, Sequence[str], Array]],
 }
 
@@ -41,6 +46,8 @@ def require_storable(mod: IRModule) -> IRModule:
     require_kinds(mod.attrs, _MODULE_ATTRS)
     for _, name, *_ in mod.attrs.get(RECIPE, ()):
         require(name in FORMATS, f"its recipe has the unknown format {name!r}")
+    if FALLBACK in mod.attrs:
+        _check_fallback(mod)
     for node in _all_nodes(mod):
         try:
             require_kinds(node.attrs, declared(node.op))
@@ -49,6 +56,17 @@ def require_storable(mod: IRModule) -> IRModule:
         except Error as problem:
             raise Error(f"{node.op.name} at {node.label!r} is refused: {problem}") from None
     return mod
+
+
+def _check_fallback(mod: IRModule) -> None:
+    ours, theirs = (
+        ([x.type for x in f.params], [(y.dtype, y.rank) for y in f.outputs])
+        for f in (mod.main, verify(IRModule.from_expr(mod.attrs[FALLBACK])).main)
+    )
+    require(ours == theirs, "its fallback has other inputs or outputs than its main function")
+    for each in bounds_of(mod):
+        is_sound = each.step > 0 and each.rms > 0 and (each.gain > 0).all()
+        require(bool(is_sound), f"the bounds of its input {each.input!r} are impossible")
 
 
 def _all_nodes(mod: IRModule) -> Iterator[Node]:

@@ -37,6 +37,7 @@ from relayq.tuning.constants import (
 )
 from relayq.tuning.diagnosis import report_ruin, report_unmeasured, warn
 from relayq.tuning.evidence import unseen_tensors, weigh
+from relayq.tuning.fallback import with_bounds
 from relayq.tuning.goals import Goal, SqnrGoal, Verdict
 from relayq.tuning.methods.balancing import best_balances, rescaled_statistics
 from relayq.tuning.noise import Noise, ratio_at
@@ -87,6 +88,7 @@ class _Tuner:
         self._config, self._advance, self._sizes = config, advance, profile.sizes
         self._evidence = weigh(profile, mod.main, config)
         self._ladders = Ladders(mod.main, config)
+        self._plain = mod
         self._checker = Checker(mod.main, self._evidence, config)
         self._goal = metric or self._sqnr_goal()
         mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})
@@ -105,7 +107,8 @@ class _Tuner:
             trial = self._searched(trial)
         self._report(trial)
         estimates = self._checker.estimates(trial.noise)
-        return trial.calibrated.with_attrs(**{ACCURACY: tuple(estimates.items())})
+        result = trial.calibrated.with_attrs(**{ACCURACY: tuple(estimates.items())})
+        return with_bounds(result, self._plain, self._evidence) if config.adaptive else result
 
     def _sqnr_goal(self) -> Goal:
         config, checker = self._config, self._checker

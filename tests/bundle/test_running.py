@@ -185,3 +185,12 @@ def test_scales_follow_the_channels_when_other_axes_are_as_long(core_only, tmp_p
     [sums] = built([relayq.build(qmod["quantize_inputs"])(sample)])
     floats = sums * np.reshape(result.scales, (4, 1, 1))
     np.testing.assert_allclose(floats, relayq.build(qmod)(sample), rtol=1e-6)
+
+
+def test_one_sample_far_beyond_the_calibrated_range_gives_a_status(digits, images):
+    far = images.copy()
+    far[-1] *= 3
+    result = digits.attempt([far])
+    assert result.returncode == 1
+    assert "far beyond the calibrated range" in result.stderr
+    assert "(status 8)" in result.stderr

@@ -9,17 +9,20 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Function, IRModule, Node, const, inherit, map_functions, require_module
+from relayq.ir.function import FALLBACK
 from relayq.ops import qnn
 from relayq.ops.formats import Scale
 from relayq.ops.simulation import simulated_dequantize
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.attributes import INNER_SUMS, OPTIONS
+from relayq.passes.quantization.attributes import BOUNDS, INNER_SUMS, OPTIONS
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.realization.accumulators import float_layer, round_to_fit
 from relayq.passes.quantization.realization.attention import with_coarse_attention
+from relayq.passes.quantization.realization.fallback import fallback
 from relayq.passes.quantization.realization.fixed_point import requantize
 from relayq.passes.quantization.realization.inner_names import InnerNames, named
 from relayq.passes.quantization.realization.integer_forms import realize_rule
+from relayq.passes.quantization.realization.sharing import with_shared_weights
 from relayq.passes.quantization.realization.values import (
     UNLIMITED,
     Codes,
@@ -44,9 +47,14 @@ class Realize:
         realization = Realization(mod.main, self.config)
         inner = {INNER_SUMS: realization.inner_sums} if realization.inner_sums else {}
         attrs = {key: value for key, value in mod.attrs.items() if key != OPTIONS} | inner
-        return with_coarse_attention(
+        result = with_coarse_attention(
             IRModule({**mod.functions, "main": realization.function}, attrs)
         )
+        if FALLBACK in attrs:  # it was realized before
+            result = result.with_attrs(**{FALLBACK: attrs[FALLBACK]})
+        elif BOUNDS in attrs and realization.marker_scales:
+            result = result.with_attrs(**{FALLBACK: fallback(mod.main, realization.marker_scales)})
+        return with_shared_weights(result)
 
     def __repr__(self) -> str:
         return "Realize()"
@@ -70,6 +78,7 @@ class Realization:
         self.config = config
         # The scales at which each annotated layer's weights were rounded in the end.
         self.weight_scales: dict[Node, Array] = {}
+        self._bodies: list[Realization] = []
         self.inner_sums: list[tuple[str, str]] = []
         self._readers, self._uses = annotated.readers, annotated.uses()
         self._values: dict[Node, Value] = {param: param for param in annotated.params}
@@ -80,6 +89,12 @@ class Realization:
             for node in annotated.nodes[len(annotated.params) :]:
                 self._visit(node)
             self.function = annotated.with_outputs(list(map(self.as_float, annotated.outputs)))
+
+    @property
+    def marker_scales(self) -> dict[Node, Array]:
+        """`weight_scales` by the weights' marker, for the layers of bodies too."""
+        own = {layer.inputs[1]: scale for layer, scale in self.weight_scales.items()}
+        return own | {x: scale for body in self._bodies for x, scale in body.marker_scales.items()}
 
     def _visit(self, node: Node) -> None:
         value = self._realized(node)
@@ -114,7 +129,11 @@ class Realization:
             if value is not None:
                 return value
         node = node.with_inputs([self.as_float(operand) for operand in node.inputs])
-        return map_functions(node, lambda body: Realization(body, self.config).function)
+        return map_functions(node, self._body)
+
+    def _body(self, body: Function) -> Function:
+        self._bodies.append(Realization(body, self.config))
+        return self._bodies[-1].function
 
     def _curve(self, node: Node) -> _Curve | None:
         curves = [self._curves.get(operand) for operand in variable_inputs(node)]

@@ -14,6 +14,7 @@ from relayq.export.bundle.processor import architecture_of, isa_for
 from relayq.export.bundle.sources import Bundle, prefix_for, sources
 from relayq.ir import IRModule, verify
 from relayq.passes.bind import BindParams
+from relayq.passes.quantization.bounds import bounds_of
 from relayq.runtime.files import PathLike, as_path
 from relayq.runtime.limits import thread_count
 from relayq.runtime.shapes import Shapes
@@ -46,7 +47,7 @@ def to_bundle(
     mod = verify(BindParams(params)(qmod))
     sizes = bind_shapes(mod.main, shape)
     interface = tensors.without_conversions(mod) if integer_io else tensors.as_it_is(mod)
-    planned = plan(interface.function, sizes, isa, threads)
+    planned = plan(interface.function, sizes, isa, threads, () if integer_io else bounds_of(mod))
     linked = link(planned, isa, prefix, threads, embed_weights)
     bundle = Bundle(
         folder=path,
@@ -55,10 +56,10 @@ def to_bundle(
         features=isa.features,
         max_threads=threads,
         inputs=tensors.describe(interface.inputs, planned.program.inputs),
-        outputs=tensors.describe(interface.outputs, planned.program.outputs),
+        outputs=tensors.describe(interface.outputs, planned.outputs),
         code_size=linked.code_bytes,
         weights_size=len(linked.weights),
-        workspace_size=planned.program.arena_bytes,
+        workspace_size=planned.workspace_bytes,
         pool_size=linked.pool_bytes,
     )
     files = {file: text.encode() for file, text in sources(bundle, planned.program.steps).items()}

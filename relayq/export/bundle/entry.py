@@ -12,13 +12,14 @@ import numpy as np
 from relayq.export.bundle.elf import ObjectFile, Section
 from relayq.export.bundle.image import Image
 from relayq.export.bundle.native import Body, Library, Status, as_int
+from relayq.export.bundle.planning import Planned
 from relayq.export.bundle.pool import Pool
 from relayq.ir import fixed
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Variable
 from relayq.runtime import abi
 from relayq.runtime.abi import WORD
-from relayq.runtime.program import ALIGNMENT
+from relayq.runtime.program import ALIGNMENT, round_up
 
 
 class _Memory(enum.IntEnum):
@@ -41,6 +42,7 @@ class _Region(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Entry:
+    planned: Planned
     image: Image
     pool: Pool
     embeds_weights: bool
@@ -56,7 +58,7 @@ class Entry:
             weights = self._weights(v, *v.given)
             if not self.embeds_weights:
                 self._check_sum(v, weights)
-        tensors = len(image.program.inputs) + len(image.program.outputs)
+        tensors = len(image.program.inputs) + len(self.planned.outputs)
         with library.function("run", 1 + tensors, public=True) as v:
             self._run(v, *v.given)
 
@@ -73,14 +75,25 @@ class Entry:
     def _run(self, v: Body, memory: Value, *tensors: Value) -> None:
         weights = self._weights(v, memory)
         room = v.get(memory, _Memory.WORKSPACE_SIZE).unsigned()
-        v.leave_if(room < self.image.program.arena_bytes, Status.SMALL_WORKSPACE)
-        addresses = [v.constant(0), v.get(memory, _Memory.WORKSPACE), *tensors, weights]
+        v.leave_if(room < self.planned.workspace_bytes, Status.SMALL_WORKSPACE)
+        workspace = v.get(memory, _Memory.WORKSPACE)
+        check = workspace + round_up(self.image.program.arena_bytes)
+        addresses = [
+            v.constant(0),
+            workspace,
+            *tensors,
+            *[check] * self.planned.checks_range,
+            weights,
+        ]
         bases = v.scratch(len(addresses) * WORD)
         for region, address in enumerate(addresses):
             v.store(bases + region * WORD, address)
         _check_regions(v, bases, len(addresses))
         failed = self.pool.run(v, v.get(memory, _Memory.POOL), v.address_of("relayq.steps"), bases)
         v.leave_if(failed > 0, failed + (Status.BAD_VALUE - 1))
+        if self.planned.checks_range:
+            with v.loop(0, self.planned.check_bytes, 4) as offset:
+                v.leave_if(v.load(check + offset, "int32") > 0, Status.OUT_OF_RANGE)
 
     def _weights(self, v: Body, memory: Value) -> Value:
         """Their address, once the processor and their stamp have passed."""

@@ -44,7 +44,7 @@ def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: b
     has_work = any(step.tasks > 1 for step in planned.program.steps)
     pool = Pool(threads, image.stamp[-1] | 1, step_loop, worker_loop, has_work)
     add_processor_check(library, file, isa)
-    Entry(image, pool, embed_weights).add_to(library, file)
+    Entry(planned, image, pool, embed_weights).add_to(library, file)
     with COMPILING:
         from relayq.backend.compiler import compile_text, triple_of  # noqa: PLC0415 - slow to load
 

@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     SMALL_WORKSPACE = 5
     OVERLAP = 6
     NO_THREADS = 7
+    OUT_OF_RANGE = 8
     BAD_VALUE = 16  # plus the index of the step that met it
 
 

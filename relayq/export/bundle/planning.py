@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from relayq.backend.compiled import lower
@@ -11,12 +12,13 @@ from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.errors import Error, listed
 from relayq.export.bundle.expansion import expanded
-from relayq.ir import ITEM, Dim, Function, Node, Symbolic, dims, specialize
+from relayq.ir import ITEM, Dim, Function, Node, Symbolic, TensorType, dims, fixed, specialize
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 from relayq.passes.lowering.fuse import varying_nodes
+from relayq.passes.quantization.bounds import Bounds, with_range_check
 from relayq.passes.simplification import Simplify
-from relayq.runtime.program import Program
+from relayq.runtime.program import Program, round_up
 from relayq.runtime.shapes import Shapes, given_sizes
 
 _REMEDY = (
@@ -28,6 +30,20 @@ _REMEDY = (
 class Planned(NamedTuple):
     program: Program
     codes: dict[str, Code]  # those that its steps use, by symbol
+    checks_range: bool = False  # the last output is a range check's, and ends the workspace
+
+    @property
+    def outputs(self) -> tuple[TensorType, ...]:
+        """Those that the caller gets."""
+        return self.program.outputs[: len(self.program.outputs) - self.checks_range]
+
+    @property
+    def check_bytes(self) -> int:
+        return fixed([self.program.outputs[-1].size])[0] * 4 if self.checks_range else 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        return round_up(self.program.arena_bytes) + round_up(self.check_bytes)
 
 
 class _Recorder(CpuKernels):
@@ -46,7 +62,10 @@ class _Recorder(CpuKernels):
         raise NotImplementedError("a bundle's program runs in another process")
 
 
-def plan(function: Function, sizes: dict[str, int], isa: Isa, threads: int) -> Planned:
+def plan(
+    function: Function, sizes: dict[str, int], isa: Isa, threads: int, bounds: Sequence[Bounds] = ()
+) -> Planned:
+    function = with_range_check(function, bounds) if bounds else function
     device = _Recorder(isa, threads)
     # Sizes stay symbolic as long as they do in process, or float layers might fuse differently.
     lowered = lower(function, device)
@@ -61,7 +80,8 @@ def plan(function: Function, sizes: dict[str, int], isa: Isa, threads: int) -> P
             f"{listed(names, 10, str)}; {_REMEDY}"
         )
     program = Scheduler(lowered, device).program(sizes)
-    return Planned(program, {step.kernel: device.codes[step.kernel] for step in program.steps})
+    codes = {step.kernel: device.codes[step.kernel] for step in program.steps}
+    return Planned(program, codes, bool(bounds))
 
 
 def _require_fixed_sizes(function: Function) -> None:

@@ -34,6 +34,7 @@ _MEANINGS = {
     Status.SMALL_WORKSPACE: "the workspace is too small",
     Status.OVERLAP: "an output or the workspace overlaps other memory of the call",
     Status.NO_THREADS: "the pool is not started, or cannot have that many threads",
+    Status.OUT_OF_RANGE: "an input is far beyond the calibrated range, so the outputs are clipped",
 }
 
 

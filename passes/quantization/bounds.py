@@ -1,0 +1,84 @@
+"""The inputs that a module's static scales were calibrated for, and the test of an input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from relayq import ops
+from relayq.errors import Error
+from relayq.ir import Array, Function, IRModule, Node, const, dims
+from relayq.ir.function import FALLBACK
+from relayq.passes.quantization.attributes import BOUNDS
+
+CHECK = "range check"  # what profiles call its steps
+
+
+class Bounds(NamedTuple):
+    """Of one input, for `(x - centre) * gain`. The two arrays broadcast against the input."""
+
+    input: str
+    by_sample: bool  # the first axis is a batch
+    centre: Array
+    gain: Array
+    low: float
+    high: float
+    rms: float  # of every `step`-th value of a sample
+    step: int
+    count: int  # of those values in the shortest sample; fewer are more often loud by chance
+
+
+def bounds_of(mod: IRModule) -> list[Bounds]:
+    """None unless the module has a fallback for what lies beyond them."""
+    inputs = {param.label for param in mod.main.params}
+    rows = mod.attrs.get(BOUNDS, ()) if FALLBACK in mod.attrs else ()
+    return [Bounds(*row) for row in rows if row[0] in inputs]
+
+
+def with_range_check(function: Function, bounds: Sequence[Bounds]) -> Function:
+    """With one more output: for each sample, which bounds it breaks, counted from 1, or 0."""
+    params = {param.label: param for param in function.params}
+    broken = const(0)
+    for number, each in enumerate(bounds, 1):
+        try:
+            broken = ops.where(_is_beyond(params[each.input], each), const(number), broken)
+        except Error as problem:
+            raise Error(f"the bounds of the input {each.input!r} do not fit: {problem}") from None
+    outputs, names = (*function.outputs, _named(broken)), (*function.output_names, CHECK)
+    return Function(function.params, outputs, names, function.conditions)
+
+
+def _is_beyond(x: Node, bounds: Bounds) -> Node:
+    if bounds.centre.size == bounds.gain.size == 1:  # moving the limits spares a pass
+        centre, unit = bounds.centre.item(), 1 / bounds.gain.item()
+    else:
+        x, centre, unit = _named((x - const(bounds.centre)) * const(bounds.gain)), 0.0, 1.0
+    lead = int(bounds.by_sample)
+    samples, length = dims.product(x.shape[:lead]), dims.product(x.shape[lead:])
+    rows = ops.reshape(x, shape=(samples, length))
+    lowest, highest = (_named(f(rows, axes=[1])) for f in (ops.reduce_min, ops.reduce_max))
+    beyond = ops.bitwise_or(
+        ops.less(lowest, _number(centre + bounds.low * unit)),
+        ops.less(_number(centre + bounds.high * unit), highest),
+    )
+    if bounds.rms == math.inf:
+        return beyond
+    count = (length + bounds.step - 1) // bounds.step
+    some = ops.strided_slice(rows, begin=[0, 0], shape=[samples, count], steps=[1, bounds.step])
+    scaled = (_named(some) - centre) * (1 / (bounds.rms * unit))
+    squares = _named(scaled * scaled)
+    is_loud = ops.less(_number(bounds.count), _named(ops.reduce_sum(squares, axes=[1])))
+    if count != bounds.count:
+        is_loud = ops.bitwise_and(
+            is_loud, ops.less(_number(1), _named(ops.mean(squares, axes=[1])))
+        )
+    return ops.bitwise_or(beyond, is_loud)
+
+
+def _number(value: float) -> Node:
+    return const(value, "float32")
+
+
+def _named(node: Node) -> Node:
+    return node.replace(name=CHECK)

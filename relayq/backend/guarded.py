@@ -1,0 +1,58 @@
+"""A quantized module that takes its fallback for inputs far beyond the calibrated range."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from relayq.backend import Runnable, compile_function
+from relayq.errors import PerformanceWarning
+from relayq.ir import Array, Function, IRModule
+from relayq.ir.function import FALLBACK
+from relayq.passes.batching import find_batch
+from relayq.passes.quantization.bounds import bounds_of, with_range_check
+from relayq.runtime.executor import StepTime
+
+
+def compile_module(mod: IRModule, target: str, threads: int | None) -> Runnable:
+    if bounds_of(mod):
+        return _Guarded(mod, target, threads)
+    return compile_function(mod.main, target, threads)
+
+
+class _Guarded:
+    """The test is part of the integer program, so an ordinary call is still one native call."""
+
+    def __init__(self, mod: IRModule, target: str, threads: int | None) -> None:
+        self._bounds, self._options = bounds_of(mod), (target, threads)
+        self._run = compile_function(with_range_check(mod.main, self._bounds), target, threads)
+        self._function: Function = mod.attrs[FALLBACK]
+        self._fallback: tuple[Runnable, bool] | None = None
+        self.is_native = getattr(self._run, "is_native", True)
+
+    def __call__(
+        self, arrays: Sequence[Array], *, times: list[StepTime] | None = None
+    ) -> list[Array]:
+        outputs = self._run(arrays, times=times)
+        broken = outputs.pop()
+        if not np.count_nonzero(broken):
+            return outputs
+        warnings.warn(
+            f"the input {self._bounds[broken.max() - 1].input!a} is far beyond the range that "
+            "the model was calibrated on, so it takes a slower path, in float; check its "
+            "preprocessing, or calibrate on data like it",
+            PerformanceWarning,
+            stacklevel=5,
+        )
+        if self._fallback is None:  # threads that race here make equal ones, and none waits
+            run = compile_function(self._function, *self._options)
+            self._fallback = run, find_batch(self._function).leads_outputs
+        run, has_rows = self._fallback
+        results = run(arrays, times=times)
+        ordinary = broken.ravel() == 0
+        if has_rows and ordinary.any():  # a sample's result does not depend on its batch
+            for result, output in zip(results, outputs, strict=True):
+                result[ordinary] = output[ordinary]
+        return results
