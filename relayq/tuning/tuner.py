@@ -17,6 +17,7 @@ from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes, node_macs
 from relayq.passes.quantization.methods.balancing import Balance, Group, equalizable, smoothable
 from relayq.passes.quantization.profiling.profile import Profile
+from relayq.passes.quantization.realization.sharing import sharing_weights
 from relayq.passes.quantization.recipe import (
     BIAS_CORRECTION,
     EQUALIZE,
@@ -97,6 +98,7 @@ class _Tuner:
         for node, _ in nested_nodes(mod.main):
             if is_layer(node) or node.op is ops.take:
                 self._nodes.setdefault(choice_name(node), []).append(node)
+        self._sharing = sharing_weights(mod.main)
         advance(0.1)
 
     def result(self) -> IRModule:
@@ -139,14 +141,14 @@ class _Tuner:
         config, fitting = self._config, self._evidence.fitting
         if config.adaptive and config.smooth:
             plan = Plan(self._builder.mod.main, recipe)
-            balances = best_balances(plan, smoothable(plan), fitting)
+            balances = best_balances(plan, self._unshared(smoothable(plan)), fitting)
             self._builder = self._builder.balanced(balances, {})
             recipe = recipe.with_method(SMOOTH, _names(list(balances)))
         best = self._checked(recipe, self._builder)
         if config.adaptive and config.equalize and best.noise.sqnr_db < DEFAULT_DB + AMPLE_DB:
             best = self._equalized(best)
         if config.calibrate_mode == "auto" and config.error_feedback:
-            fed = best.recipe.with_method(ERROR_FEEDBACK, recipe.layers)
+            fed = best.recipe.with_method(ERROR_FEEDBACK, recipe.layers.keys() - self._sharing)
             trial = self._checked(fed, self._builder)
             best = trial if trial.noise.sqnr_db > best.noise.sqnr_db - CHANCE_DB else best
         return best
@@ -161,7 +163,7 @@ class _Tuner:
         groups = equalizable(
             plan, pinned, integer_only=start.noise.sqnr_db > DEFAULT_DB + CHANCE_DB
         )
-        balances = best_balances(plan, groups, fitting)
+        balances = best_balances(plan, self._unshared(groups), fitting)
         rescaled = rescaled_statistics(function, balances, fitting)
 
         def applied(chosen: Mapping[Group, Balance]) -> tuple[Trial, Builder]:
@@ -177,6 +179,10 @@ class _Tuner:
             trial, builder = applied(free)
         self._builder = builder
         return trial
+
+    def _unshared(self, groups: Sequence[Group]) -> list[Group]:
+        """A method would give a layer weights of its own, where it shares them."""
+        return [group for group in groups if self._sharing.isdisjoint(_names([group]))]
 
     def _checked(self, recipe: Recipe, builder: Builder) -> Trial:
         calibrated = builder.build(recipe)

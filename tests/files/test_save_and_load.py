@@ -107,7 +107,7 @@ def crafted(graph, version=1):
     [
         (lambda: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (lambda: (DIGITS / "model.onnx").read_bytes(), "not a .rq file"),
-        (lambda: crafted({}, version=2), "version 2.*upgrade relayq"),
+        (lambda: crafted({}, version=3), "version 3.*upgrade relayq"),
         (lambda: crafted(b" " * (container.MAX_GRAPH_BYTES + 1)), "graph is over"),
         (lambda: crafted(b"[" * 10**5), "cannot be decoded"),
         (lambda: crafted({"text": "", "arrays": [["object", [1]]]}), "array types"),

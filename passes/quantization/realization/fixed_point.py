@@ -35,8 +35,13 @@ _GUARD_BITS = 4
 _INEXACT_MULTIPLIER = 2.0**9
 
 
-def requantize(total: Sum, grid: Grid, config: QConfig) -> tuple[Node, Rounded | None]:
-    """The codes of a sum on a grid, and its layer's weights as they were rounded."""
+def requantize(
+    total: Sum, grid: Grid, config: QConfig, is_shared: bool = False
+) -> tuple[Node, Rounded | None]:
+    """The codes of a sum on a grid, and its layer's weights as they were rounded.
+
+    Weights that other layers share keep their scale, and so their codes.
+    """
     terms, rounded = total.terms, None
     step = grid.scale if total.gain is None else grid.scale / total.gain
     ratios = [term.scale / step for term in terms]
@@ -55,7 +60,10 @@ def requantize(total: Sum, grid: Grid, config: QConfig) -> tuple[Node, Rounded |
     else:
         layer = total.accumulator
         ratios = [by_channel(layer, ratio) for ratio in ratios]
-        rounded, bias, factors, shift = _fit(layer, terms, ratios, offset, step, grid, config)
+        exact = config.shifts_only or not (config.power2_weights or is_shared)
+        rounded, bias, factors, shift = _fit(
+            layer, terms, ratios, offset, step, grid, config, exact
+        )
         addends = [(integer_layer(layer, rounded, bias), 0)]
         addends += [(term.node, term.zero_point) for term in terms]
         shape = channel_shape(layer.layer)
@@ -72,6 +80,7 @@ def _fit(
     step: Array | float,
     grid: Grid,
     config: QConfig,
+    exact: bool,
 ) -> tuple[Rounded, Array, list[Array], Array]:
     """Weights, int32 bias, factors and shift. `ratios` and `offset` are in units of `step`."""
     assert isinstance(layer.data, Codes)
@@ -83,7 +92,6 @@ def _fit(
     worst = np.maximum(-(rounded.low * ratio + offset), rounded.high * ratio + offset) + others
 
     floor = np.full(ratio.shape, _smallest_shift(terms), np.float64)
-    exact = config.shifts_only or not config.power2_weights
     if not exact:
         floor = np.clip(np.ceil(np.log2(_INEXACT_MULTIPLIER / ratio)), floor, _LARGEST_SHIFT)
     shift = np.maximum(for_all_channels(layer, _largest_shift(worst, grid), np.min), floor)

@@ -16,13 +16,14 @@ from relayq.ops.simulation import simulated_dequantize
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import BOUNDS, INNER_SUMS, OPTIONS
 from relayq.passes.quantization.config import QConfig, current_qconfig
+from relayq.passes.quantization.layers import choice_name
 from relayq.passes.quantization.realization.accumulators import float_layer, round_to_fit
 from relayq.passes.quantization.realization.attention import with_coarse_attention
 from relayq.passes.quantization.realization.fallback import fallback
 from relayq.passes.quantization.realization.fixed_point import requantize
 from relayq.passes.quantization.realization.inner_names import InnerNames, named
 from relayq.passes.quantization.realization.integer_forms import realize_rule
-from relayq.passes.quantization.realization.sharing import with_shared_weights
+from relayq.passes.quantization.realization.sharing import sharing_weights, with_shared_weights
 from relayq.passes.quantization.realization.values import (
     UNLIMITED,
     Codes,
@@ -78,6 +79,7 @@ class Realization:
         self.config = config
         # The scales at which each annotated layer's weights were rounded in the end.
         self.weight_scales: dict[Node, Array] = {}
+        self._sharing = sharing_weights(annotated)
         self._bodies: list[Realization] = []
         self.inner_sums: list[tuple[str, str]] = []
         self._readers, self._uses = annotated.readers, annotated.uses()
@@ -158,7 +160,8 @@ class Realization:
         if isinstance(value, Sum) and (
             value.accumulator is None or isinstance(value.accumulator.data, Codes)
         ):
-            codes, rounded = requantize(value, grid, self.config)
+            layer = value.accumulator and choice_name(value.accumulator.layer)
+            codes, rounded = requantize(value, grid, self.config, layer in self._sharing)
             names = InnerNames.of(node, value, self._values)
             codes = codes.with_inputs([names.on_layer(codes.inputs[0]), *codes.inputs[1:]])
             if names.whole and node.name and value.gain is None:
