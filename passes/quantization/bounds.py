@@ -11,6 +11,7 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, IRModule, Node, const, dims
 from relayq.ir.function import FALLBACK
 from relayq.passes.quantization.attributes import BOUNDS
+from relayq.passes.quantization.profiling.statistics import HUGE
 
 CHECK = "range check"  # what profiles call its steps
 
@@ -58,9 +59,10 @@ def _is_beyond(x: Node, bounds: Bounds) -> Node:
     samples, length = dims.product(x.shape[:lead]), dims.product(x.shape[lead:])
     rows = ops.reshape(x, shape=(samples, length))
     lowest, highest = (_named(f(rows, axes=[1])) for f in (ops.reduce_min, ops.reduce_max))
+    # Infinity and masks set no range in calibration, and break none here.
     beyond = ops.bitwise_or(
-        ops.less(lowest, _number(centre + bounds.low * unit)),
-        ops.less(_number(centre + bounds.high * unit), highest),
+        _is_between(-HUGE, lowest, centre + bounds.low * unit),
+        _is_between(centre + bounds.high * unit, highest, HUGE),
     )
     if bounds.rms == math.inf:
         return beyond
@@ -68,16 +70,16 @@ def _is_beyond(x: Node, bounds: Bounds) -> Node:
     some = ops.strided_slice(rows, begin=[0, 0], shape=[samples, count], steps=[1, bounds.step])
     scaled = (_named(some) - centre) * (1 / (bounds.rms * unit))
     squares = _named(scaled * scaled)
-    is_loud = ops.less(_number(bounds.count), _named(ops.reduce_sum(squares, axes=[1])))
+    is_loud = _is_between(bounds.count, _named(ops.reduce_sum(squares, axes=[1])), HUGE)
     if count != bounds.count:
         is_loud = ops.bitwise_and(
-            is_loud, ops.less(_number(1), _named(ops.mean(squares, axes=[1])))
+            is_loud, _is_between(1, _named(ops.mean(squares, axes=[1])), HUGE)
         )
     return ops.bitwise_or(beyond, is_loud)
 
 
-def _number(value: float) -> Node:
-    return const(value, "float32")
+def _is_between(low: float, x: Node, high: float) -> Node:
+    return ops.bitwise_and(ops.less(const(low, "float32"), x), ops.less(x, const(high, "float32")))
 
 
 def _named(node: Node) -> Node:

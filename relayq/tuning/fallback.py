@@ -88,8 +88,6 @@ def measure(
     # The energy of a mask says only how much of it is set.
     if has_masks or not rms or np.isin(ordinary, ends).all():
         rms = math.inf
-    below = math.inf if (values <= -HUGE).any() else below
-    above = math.inf if (values >= HUGE).any() else above
     return Bounds(
         param.label, by_sample, centres, gains, -below, above, rms, step, -(-shortest // step)
     )

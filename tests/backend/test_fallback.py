@@ -75,6 +75,12 @@ def test_a_sample_does_not_depend_on_its_batch(qmod, exact):
     assert np.array_equal(result[:5], model(x[:5]))
 
 
+def test_infinity_is_still_the_end_of_the_range(qmod):
+    x = FRESH[:2].copy()
+    x[:, 0, 0, 0] = np.inf, -np.inf
+    assert np.isfinite(relayq.build(qmod)(x)).all()
+
+
 def test_a_batch_of_one_is_tested_sample_by_sample(exact):
     model = relayq.build(relayq.quantize(convolutions(1), dataset=DATA))
     x = FRESH[:2] * np.float32([1, 5]).reshape(2, 1, 1, 1)
