@@ -34,5 +34,5 @@ def percent_in_class(logits: NDArray[Any], classes: ArrayLike) -> float:
 
 def percent_in_int8(layers: Sequence[Any]) -> float:
     """The share of multiply-adds that integer kernels do, from the rows of `relayq.layers`."""
-    integer = sum(layer.macs for layer in layers if layer.precision == "int8")
+    integer = sum(layer.macs for layer in layers if layer.is_integer)
     return float(100 * integer / sum(layer.macs for layer in layers))

@@ -69,9 +69,9 @@ int8_model = relayq.build(qmod, threads=1)
 # Not all of a transformer belongs in int8. `print(relayq.layers(qmod))` gives each layer's reason.
 
 layers = relayq.layers(qmod)
-integer = [layer for layer in layers if layer.precision == "int8"]
+integer = [layer for layer in layers if layer.is_integer]
 share = sum(layer.macs for layer in integer) / sum(layer.macs for layer in layers)
-print(f"\n{len(integer)} of {len(layers)} layers are int8, with {share:.0%} of the multiplications")
+print(f"\n{len(integer)} of {len(layers)} layers are integer, with {share:.0%} of the work")
 
 # 4. Measure the task, on data that calibration did not see. Each question should find its own
 # answer among all of them, though the two have hardly a word in common.

@@ -5,6 +5,16 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+
+def _precision(text: str) -> tuple[str, str]:
+    pattern, _, kind = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(
+            f"expected PATTERN=KIND, as in 'head*=int16', not {text!r}"
+        )
+    return pattern, kind
+
+
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "calibrate_mode": (
@@ -12,7 +22,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"metavar": "MODE"},
     ),
     "global_scale": (
-        "the range of every tensor when there is no data (default: 8)",
+        "the range of every tensor under --calibrate-mode global_scale (default: 8)",
         {"type": float, "metavar": "X"},
     ),
     "weight_scale": ("max (default), or power2 for shifts", {"metavar": "KIND"}),
@@ -24,11 +34,15 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "layer names, glob patterns or operator kinds to keep in float",
         {"nargs": "+", "action": "extend", "metavar": "LAYER"},
     ),
+    "precision": (
+        "fix the layers that match, named as for --skip, at int8, int16 or float32",
+        {"nargs": "+", "action": "extend", "type": _precision, "metavar": "PATTERN=KIND"},
+    ),
     "min_sqnr_db": (
-        "keep the least work in float that brings every output to this SQNR",
+        "choose the fastest formats that bring every output to this SQNR",
         {"type": float, "metavar": "DB"},
     ),
-    "nbit_input": ("bits of an activation, 2 to 8 (default)", {"type": int, "metavar": "N"}),
+    "nbit_input": ("bits of an activation: 2 to 8 (default), or 16", {"type": int, "metavar": "N"}),
     "nbit_weight": ("bits of a weight, 2 to 8 (default)", {"type": int, "metavar": "N"}),
     "partition_conversions": (
         "disabled (default), enabled or fully_integral",
@@ -45,4 +59,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
+    given = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
+    return given | ({"precision": tuple(args.precision)} if args.precision else {})

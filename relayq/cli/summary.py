@@ -11,7 +11,8 @@ from relayq.cli.output import Result
 from relayq.ir import IRModule
 from relayq.model import TensorInfo
 from relayq.report.layers import LayerRow
-from relayq.report.text import printable, scale_text, table
+from relayq.report.text import noted_table, printable, scale_text, table
+from relayq.report.verdict import Verdict
 
 _NOTABLE_TABLE_BYTES = 1 << 20
 
@@ -21,20 +22,18 @@ def summarize(mod: IRModule) -> Result:
     inputs, outputs, layers = model.inputs, model.outputs, relayq.layers(mod)
     ends = [_end("input", t) for t in inputs] + [_end("output", t) for t in outputs]
     heading = ("layer", "operator", "precision", "multiply-adds", "input scale", "zero point")
+    verdict = Verdict.of(mod, layers)
     blocks = [
         table(("", "name", "type", "scale", "zero point"), ends),
-        table((*heading, "weight scale"), list(map(_layer, layers))),
-        "\n".join([coverage(layers), *_float_reasons(layers), *_float_tables(mod, layers)]),
+        noted_table(
+            (*heading, "weight scale"), list(map(_layer, layers)), ([x.reason] for x in layers)
+        ),
+        "\n".join([*map(printable, verdict.lines()), *_float_tables(mod, layers)]),
     ]
     sections: dict[str, list[Any]] = {"inputs": inputs, "outputs": outputs, "layers": layers}
     facts = {key: list(map(dataclasses.asdict, rows)) for key, rows in sections.items()}
-    return Result("\n\n".join(filter(None, blocks)), facts)
-
-
-def coverage(layers: list[LayerRow]) -> str:
-    integer = [row for row in layers if row.precision == "int8"]
-    share = sum(row.macs for row in integer) / max(sum(row.macs for row in layers), 1)
-    return f"{len(integer)} of {len(layers)} layers are int8: {share:.1%} of the multiply-adds."
+    totals = {"accuracy": relayq.accuracy(mod), "shares": verdict.shares}
+    return Result("\n\n".join(filter(None, blocks)), facts | totals)
 
 
 def _end(side: str, tensor: TensorInfo) -> tuple[object, ...]:
@@ -44,26 +43,14 @@ def _end(side: str, tensor: TensorInfo) -> tuple[object, ...]:
 
 
 def _layer(row: LayerRow) -> tuple[object, ...]:
-    unfixed = "per row" if row.precision == "int8" else None
-    scale = unfixed if row.input_scale is None else scale_text(row.input_scale)
+    scale = row.input_scale_text
     weights = None if row.weight_scale is None else scale_text(row.weight_scale)
     return row.name, row.op, row.precision, row.macs, scale, row.input_zero_point, weights
 
 
-def _float_reasons(layers: list[LayerRow]) -> list[str]:
-    names: dict[str, list[str]] = {}
-    for row in layers:
-        if row.precision != "int8":
-            names.setdefault(row.reason, []).append(row.name)
-    return [
-        printable(f"{same[0]}{f' and {len(same) - 1} more' * (len(same) > 1)}: {reason}")
-        for reason, same in names.items()
-    ]
-
-
 def _float_tables(mod: IRModule, layers: list[LayerRow]) -> list[str]:
     """An embedding is no layer, but one that stays float can be most of an int8 model's file."""
-    if not any(row.precision == "int8" for row in layers):
+    if not any(row.is_integer for row in layers):
         return []
     tables = {n.label: n.inputs[0] for n in mod.main.nodes if n.op is ops.take}
     return [

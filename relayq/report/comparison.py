@@ -11,14 +11,10 @@ from relayq.report.errors import (
     OUTPUT_HEADING,
     LayerError,
     OutputError,
-    decibel_text,
-    listing,
-    share_text,
 )
-from relayq.report.text import printable, table
+from relayq.report.text import noted_table, printable, table
+from relayq.report.verdict import SHOWN, Verdict
 from relayq.runtime.files import PathLike, atomic_write
-
-_WORST_SHOWN = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +24,10 @@ class Comparison:
     layers: tuple[LayerError, ...]  # in order of execution
     outputs: tuple[OutputError, ...]
     calls: int  # how often each model ran
+    beyond_range: int  # how many of those calls a built model would give to its fallback
+    _verdict: Verdict
 
-    def worst(self, count: int = _WORST_SHOWN) -> list[LayerError]:
+    def worst(self, count: int = SHOWN) -> list[LayerError]:
         """The layers with the largest errors of their own, worst first."""
         own = {row: row.own_sqnr_db for row in self.layers if row.own_sqnr_db is not None}
         return sorted((row for row in own if own[row] < math.inf), key=own.__getitem__)[:count]
@@ -40,34 +38,30 @@ class Comparison:
         with atomic_write(path) as stream:
             stream.write(text.encode())
 
+    def verdict(self, on: str | None = None) -> list[str]:
+        """The lines that come first. `on` is what to call the data."""
+        on = on or f"{self.calls:,} call{'s' * (self.calls != 1)}"
+        lines = self._verdict.lines(self.outputs, self._culprits(), on)
+        if self.beyond_range:
+            lines.append(
+                f"Calls far beyond the calibrated range: {self.beyond_range:,}. These figures show "
+                "them clipped, as a bundle or an export would; a built model takes its fallback."
+            )
+        return lines
+
     def _repr_html_(self) -> str:
-        return page.fragment(self.layers, self.outputs, self._summary(), self._culprits())
+        return page.fragment(self.layers, self.outputs, self.verdict(), self._culprits())
 
     def __repr__(self) -> str:
-        remarks: dict[str, list[str]] = {}
-        for row in self.layers:
-            remarks.setdefault(row.remark, []).append(row.name)
+        cells, remarks = [x.cells() for x in self.layers], (x.remarks for x in self.layers)
         blocks = (
-            table(LAYER_HEADING, [row.cells() for row in self.layers]),
-            "\n".join(printable(f"{listing(names)}: {text}") for text, names in remarks.items()),
+            "\n".join(map(printable, self.verdict())),
             table(OUTPUT_HEADING, [row.cells() for row in self.outputs]),
-            "\n".join(map(printable, self._summary())),
+            noted_table(LAYER_HEADING, cells, remarks),
         )
         return "\n\n".join(filter(None, blocks))
 
     def _culprits(self) -> list[LayerError]:
         """A float layer differs only by the order of its sums, which is nobody's fault."""
         worst = self.worst(len(self.layers))
-        rounded = (x for x in worst if x.precision == "int8" or x.clipped is not None)
-        return list(rounded)[:_WORST_SHOWN]
-
-    def _summary(self) -> list[str]:
-        integer = [row for row in self.layers if row.precision == "int8"]
-        share = sum(row.macs for row in integer) / max(sum(row.macs for row in self.layers), 1)
-        lines = [
-            f"{len(integer)} of {len(self.layers)} layers are int8: {share_text(share)} of the "
-            f"multiply-adds. Measured on {self.calls:,} call{'s' * (self.calls != 1)}."
-        ]
-        if worst := [f"{x.name} ({decibel_text(x.own_sqnr_db)} dB)" for x in self._culprits()]:
-            lines.append(f"Largest errors of their own: {', '.join(worst)}.")
-        return lines
+        return [x for x in worst if x.is_integer or x.clipped is not None][:SHOWN]

@@ -46,12 +46,11 @@ class LayerError(LayerRow):
     histogram: Histogram | None = field(default=None, repr=False)  # of its float input
 
     def cells(self) -> tuple[str | None, ...]:
-        unfixed = "per row" if self.precision == "int8" else None
         return (
             self.name,
             self.op,
             self.precision,
-            unfixed if self.input_scale is None else scale_text(self.input_scale),
+            self.input_scale_text,
             None if self.input_zero_point is None else str(self.input_zero_point),
             None if self.weight_scale is None else scale_text(self.weight_scale),
             share_text(self.clipped),
@@ -60,14 +59,18 @@ class LayerError(LayerRow):
         )
 
     @property
-    def remark(self) -> str:
+    def remarks(self) -> tuple[str, ...]:
         """The reason for its precision, and what a reader must know of its figures."""
         if self.tensor is None:
-            return f"{self.reason} No tensor after it has a match in the float model."
+            return self.reason, "No tensor after it has a match in the float model."
         if not self.measured_with:
-            return self.reason
+            return (self.reason,)
         others = listing(self.measured_with)
-        return f"{self.reason} Its own error is measured together with that of {others}."
+        return self.reason, f"Its own error is measured together with that of {others}."
+
+    @property
+    def remark(self) -> str:
+        return " ".join(self.remarks)
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class OutputError:
     max_error: float | None
     agreement: float | None
     resized: int  # calls that are left out, because the two results differ in shape
+    top1_agreement: float | None = None  # where each sample has one vector of scores
 
     def cells(self) -> tuple[str | None, ...]:
         largest = None if self.max_error is None else f"{self.max_error:.3g}"

@@ -16,7 +16,7 @@ from relayq.passes.quantization.attributes import SIZES
 from relayq.passes.quantization.layers import Layer, count, find_layers, name_layers, node_macs
 from relayq.passes.quantization.recipe import choices_of
 from relayq.passes.quantization.source_units import SourceUnits
-from relayq.report.text import printable
+from relayq.report.text import noted_table, scale_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,21 +34,24 @@ class LayerRow:
     input_zero_point: int | None = None
     weight_bits: int | None = None  # of each stored weight; None if it has no weights
 
+    @property
+    def is_integer(self) -> bool:
+        return self.precision in PRECISIONS.values()
+
+    @property
+    def input_scale_text(self) -> str | None:
+        if self.input_scale is None:
+            return "at run time" if self.is_integer else None
+        return scale_text(self.input_scale)
+
 
 class LayerTable(list[LayerRow]):
     """A list of rows that prints as a table."""
 
     def __repr__(self) -> str:
-        cells = [("layer", "operator", "precision", "multiply-adds", "reason")]
-        cells += [
-            (printable(row.name), row.op, row.precision, f"{row.macs:,}", printable(row.reason))
-            for row in self
-        ]
-        a, b, c, d = (max(len(line[column]) for line in cells) for column in range(4))
-        return "\n".join(
-            f"{name:<{a}}  {op:<{b}}  {precision:<{c}}  {macs:>{d}}  {reason}"
-            for name, op, precision, macs, reason in cells
-        )
+        heading = ("layer", "operator", "precision", "multiply-adds")
+        cells = [(row.name, row.op, row.precision, row.macs) for row in self]
+        return noted_table(heading, cells, ([row.reason] for row in self)) or "no layers"
 
 
 def layers(qmod: IRModule) -> LayerTable:
@@ -99,9 +102,8 @@ def _integer_row(layer: Layer, macs: int, chosen_because: str) -> LayerRow:
     if scale is None:
         reason = "Its input is scaled at run time, from the range of each row, pixel or sample."
     weight_scale = None if attrs["weight_scale"] is None else np.array(attrs["weight_scale"])
-    precision = PRECISIONS.get(
-        layer.nodes[0].inputs[0].dtype, "int8"
-    )  # a recurrence rounds its own
+    # A recurrence takes floats, and rounds them itself.
+    precision = PRECISIONS.get(layer.nodes[0].inputs[0].dtype, "int8")
     reason = f"{reason} {chosen_because}".rstrip()
     return LayerRow(
         layer.name, layer.kind, precision, reason, macs, weight_scale, scale, zero_point, 8

@@ -10,6 +10,7 @@ import numpy as np
 
 from relayq.ir import Array, Function, IRModule, Node
 from relayq.passes.batching import BatchSignature
+from relayq.passes.quantization.bounds import bounds_of, with_range_check
 from relayq.passes.quantization.layers import find_layers
 from relayq.passes.quantization.profiling.dataset import batches
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
@@ -18,6 +19,7 @@ from relayq.report.comparison import Comparison
 from relayq.report.errors import Histogram, LayerError, OutputError
 from relayq.report.layers import LayerRow, layers
 from relayq.report.probes import Meanings, Pairing, Probe
+from relayq.report.verdict import Verdict
 from relayq.tuning.running import compiled
 
 _BINS = 64
@@ -30,14 +32,16 @@ def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: An
     watches = _watches(rows, quantized, pairing)
     distinct = list(dict.fromkeys(watches))
     ends = [(x, pairing.real(y)) for x, y in zip(reference.outputs, quantized.outputs, strict=True)]
-    noises = [_Noise() for _ in ends]
+    noises = [_Noise(_holds_scores(x)) for x, _ in ends]
 
     exact_side = [*reference.outputs, *(x for watch in distinct for x in watch.exact_side)]
     quantized_side = [y for _, y in ends] + [w.probe.accumulated for w in distinct if w.probe]
+    bounds = bounds_of(qmod)
+    checks = with_range_check(quantized, bounds).outputs[-1:] if bounds else ()
     run_exact = _Taps(reference.params, exact_side)
-    run_quantized = _Taps(quantized.params, quantized_side)
+    run_quantized = _Taps(quantized.params, [*quantized_side, *checks])
     signature = BatchSignature(reference)
-    calls = 0
+    calls = beyond_range = 0
     for batch in batches(dataset, reference):
         for arrays in signature.samples(batch):
             exact, actual = run_exact(arrays), run_quantized(arrays)
@@ -46,13 +50,22 @@ def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: An
             for watch in distinct:
                 watch.add(exact, actual)
             calls += 1
+            beyond_range += any(actual[check].any() for check in checks)
 
     outputs = zip(quantized.output_names, quantized.outputs, reference.outputs, noises, strict=True)
     return Comparison(
         tuple(watch.result(row) for row, watch in zip(rows, watches, strict=True)),
         tuple(noise.result(name, y.dtype, x.dtype) for name, y, x, noise in outputs),
         calls,
+        beyond_range,
+        Verdict.of(qmod, rows),
     )
+
+
+def _holds_scores(output: Node) -> bool:
+    """Whether each sample has one vector of a fixed length, as a classifier gives."""
+    sizes = [size for size in output.shape[1:] if size != 1]
+    return is_float32(output) and len(sizes) == 1 and isinstance(sizes[0], int) and sizes[0] > 1
 
 
 def _watches(rows: Sequence[LayerRow], quantized: Function, pairing: Pairing) -> list[_Watch]:
@@ -80,7 +93,9 @@ class _Taps:
 class _Noise:
     """The difference between two versions of a tensor. NaN and masks in the first do not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, holds_scores: bool = False) -> None:
+        self._holds_scores = holds_scores
+        self._choices = self._same_choices = 0
         self._signal = self._noise = self._largest = 0.0
         self._size = self._equal = self._resized = 0
 
@@ -90,6 +105,10 @@ class _Noise:
             return
         self._size += expected.size
         self._equal += int(np.count_nonzero(expected == actual))
+        if self._holds_scores and expected.size:
+            ours, theirs = (x.reshape(len(x), -1).argmax(1) for x in (actual, expected))
+            self._choices += len(ours)
+            self._same_choices += int(np.count_nonzero(ours == theirs))
         signal = expected.astype(np.float64).ravel()
         with np.errstate(invalid="ignore"):
             error = actual.ravel() - signal
@@ -116,7 +135,9 @@ class _Noise:
         if not self._size:
             return OutputError(name, dtype, None, None, None, self._resized)
         if "float" in float_model_dtype:
-            return OutputError(name, dtype, self.sqnr_db, float(self._largest), None, self._resized)
+            top1 = self._same_choices / self._choices if self._choices else None
+            figures = (self.sqnr_db, float(self._largest), None, self._resized, top1)
+            return OutputError(name, dtype, *figures)
         return OutputError(name, dtype, None, None, self._equal / self._size, self._resized)
 
 

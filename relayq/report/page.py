@@ -7,9 +7,17 @@ from collections.abc import Collection, Sequence
 from relayq.report import plots
 from relayq.report.errors import LAYER_HEADING, OUTPUT_HEADING, LayerError, OutputError, share_text
 from relayq.report.plots import escaped
+from relayq.report.text import footnotes
 
 _Cells = Sequence[str | None]
-_WORDS = {"output", "type", "layer", "operator", "precision"}  # the columns that are not figures
+_WORDS = {
+    "output",
+    "type",
+    "layer",
+    "operator",
+    "precision",
+    "reason",
+}  # the columns that are not figures
 
 # Every rule is under `.relayq` and inherits the text's colour, so it suits any notebook's theme.
 _STYLE = """
@@ -23,7 +31,7 @@ _STYLE = """
   vertical-align: top; border-bottom: 1px solid #8884 }
 .relayq .word { text-align: left }
 .relayq .name { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 14em }
-.relayq td small { display: block }
+.relayq .verdict { border-left: 4px solid #2b7de9; padding: 2px 14px; background: #2b7de914 }
 .relayq tr.worst { background: #e8710a26 }
 .relayq svg { display: block; width: 100%; height: auto }
 .relayq svg.depth { min-width: 640px }
@@ -72,45 +80,40 @@ def document(body: str) -> str:
 def fragment(
     layers: Sequence[LayerError],
     outputs: Sequence[OutputError],
-    summary: Sequence[str],
+    verdict: Sequence[str],
     worst: Collection[LayerError],
 ) -> str:
-    parts = [f"<p>{escaped(line)}</p>" for line in summary]
+    parts = ['<div class="verdict">', *(f"<p>{escaped(line)}</p>" for line in verdict), "</div>"]
     parts += ["<h2>Outputs</h2>", _table(OUTPUT_HEADING, [row.cells() for row in outputs])]
     if plot := plots.error_by_depth(layers):
         parts += ["<h2>Error by depth</h2>", _DEPTH_NOTE, f'<div class="scroll">{plot}</div>']
     if layers:
-        cells = [(str(number), *row.cells()) for number, row in enumerate(layers, 1)]
+        marks, notes = footnotes(row.remarks for row in layers)
+        cells = [(str(i + 1), *row.cells(), marks[i]) for i, row in enumerate(layers)]
         marked = {index for index, row in enumerate(layers) if row in worst}
-        remarks = [row.remark for row in layers]
-        parts += ["<h2>Layers</h2>", _table(("#", *LAYER_HEADING), cells, remarks, marked)]
+        parts += ["<h2>Layers</h2>", _table(("#", *LAYER_HEADING, "reason"), cells, marked)]
+        parts += [f'<p class="note">{escaped(note)}</p>' for note in notes]
     if cards := "\n".join(filter(None, (_card(n, row) for n, row in enumerate(layers, 1)))):
         parts += ["<h2>Ranges</h2>", _HISTOGRAM_NOTE, f'<div class="cards">{cards}</div>']
     return "\n".join([f'<div class="relayq"><style>{_STYLE}</style>', *parts, "</div>"])
 
 
-def _table(
-    heading: Sequence[str],
-    rows: Sequence[_Cells],
-    remarks: Sequence[str] = (),
-    marked: Collection[int] = (),
-) -> str:
-    """An empty column is left out. A row's remark goes under its name."""
+def _table(heading: Sequence[str], rows: Sequence[_Cells], marked: Collection[int] = ()) -> str:
+    """An empty column is left out."""
     columns = [i for i in range(len(heading)) if any(row[i] is not None for row in rows)]
     name = next(i for i, title in enumerate(heading) if title in _WORDS)
 
-    def line(tag: str, cells: _Cells, remark: str) -> str:
+    def line(tag: str, cells: _Cells) -> str:
         found = []
         for column in columns:
             kind = "name" if column == name else "word" if heading[column] in _WORDS else "figure"
-            below = f"<small>{escaped(remark)}</small>" if remark and column == name else ""
-            found.append(f'<{tag} class="{kind}">{escaped(cells[column] or "")}{below}</{tag}>')
+            found.append(f'<{tag} class="{kind}">{escaped(cells[column] or "")}</{tag}>')
         return "".join(found)
 
-    lines = [f"<tr>{line('th', heading, '')}</tr>"]
+    lines = [f"<tr>{line('th', heading)}</tr>"]
     for index, cells in enumerate(rows):
         start = '<tr class="worst">' if index in marked else "<tr>"
-        lines.append(f"{start}{line('td', cells, remarks[index] if remarks else '')}</tr>")
+        lines.append(f"{start}{line('td', cells)}</tr>")
     return "\n".join(['<div class="scroll"><table>', *lines, "</table></div>"])
 
 
@@ -122,7 +125,7 @@ def _card(number: int, row: LayerError) -> str:
         detail = f"range {low:.3g} to {high:.3g}, {share_text(row.clipped)} clipped"
     elif row.clipped is not None:
         detail = f"a range for each channel, {share_text(row.clipped)} clipped"
-    elif row.precision != "int8":
+    elif not row.is_integer:
         detail = "not rounded"
     else:
         detail = (

@@ -56,7 +56,7 @@ def error_by_depth(rows: Sequence[LayerError]) -> str:
     for number, row in enumerate(rows, 1):
         for kind, radius, what, db in (
             ("so-far", 2.5, "so far", row.accumulated_sqnr_db),
-            ("own" if row.precision == "int8" else "own float", 4, "own", row.own_sqnr_db),
+            ("own" if row.is_integer else "own float", 4, "own", row.own_sqnr_db),
         ):
             if db is not None:
                 title = escaped(f"{number}. {row.name}: {what} {decibel_text(db)}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -23,6 +23,24 @@ def scale_text(scale: Array | float) -> str:
     if values.size == 1:
         return f"{values.item():.4g}"
     return f"{values.min():.4g} to {values.max():.4g}" if values.size else "none"
+
+
+def footnotes(remarks: Iterable[Iterable[str]]) -> tuple[list[str | None], list[str]]:
+    """The marks for each row's remarks, and each remark once, after its mark."""
+    marks: dict[str, str] = {}
+    cells = [
+        "".join(marks.setdefault(text, f"[{len(marks) + 1}]") for text in row if text) or None
+        for row in remarks
+    ]
+    return cells, [f"{mark} {text}" for text, mark in marks.items()]
+
+
+def noted_table(
+    heading: Sequence[str], rows: Sequence[Sequence[object]], remarks: Iterable[Iterable[str]]
+) -> str:
+    marks, notes = footnotes(remarks)
+    marked = [(*row, mark) for row, mark in zip(rows, marks, strict=True)]
+    return "\n".join([table((*heading, "reason"), marked), "", *map(printable, notes)]).rstrip()
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

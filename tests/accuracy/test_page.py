@@ -2,6 +2,7 @@ import html
 import json
 import re
 
+import numpy as np
 import pytest
 
 import relayq
@@ -38,10 +39,29 @@ def report():
 def test_the_table_has_every_layer_and_nothing_that_steers_a_terminal(report):
     text = str(report)
     assert "\x1b" not in text
-    for row, line in zip(report.layers, text.splitlines()[1:], strict=False):
-        assert line.endswith(f"{row.accumulated_sqnr_db:.1f}")
+    verdict, _, layers, reasons = text.split("\n\n")
+    assert "75.0% int8 (3 layers), 25.0% float32 (1 layer)" in verdict
+    for row, line in zip(report.layers, layers.splitlines()[1:], strict=True):
+        *_, so_far, mark = line.split()
+        assert so_far == f"{row.accumulated_sqnr_db:.1f}"
         assert row.precision in line
-        assert row.reason in text
+        assert f"{mark} {row.reason}" in reasons
+        assert text.count(row.reason) == report._repr_html_().count(html.escape(row.reason)) == 1
+
+
+def test_the_verdict_comes_first_and_counts_int16_as_integer():
+    mod = chain()
+    qmod = relayq.quantize(mod, None, rows(), nbit_input=16)
+    report = relayq.compare(mod, None, qmod, np.concatenate([rows(), 9 * rows()[:1]]))
+    ((name, estimate),) = relayq.accuracy(qmod).items()
+    for text in str(report), report._repr_html_().partition("<h2>")[0]:
+        assert f"{name}: an estimated {estimate:.1f} dB" in text
+        assert "100.0% int16 (4 layers)" in text
+        assert "Largest errors of their own" in text
+        assert "far beyond the calibrated range: 1." in text
+    assert str(report).startswith(name)
+    assert "own float" not in report._repr_html_()
+    assert str(relayq.layers(qmod)).count(report.layers[0].reason) == 1
 
 
 def test_the_page_is_self_contained_and_holds_the_notebook_view(report, tmp_path):

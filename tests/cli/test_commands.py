@@ -29,6 +29,10 @@ def quantized(images, **options):
         ("--minibatch 4", {}),
         ("--workers 2", {}),
         (
+            "--nbit-input 16 --precision nn.conv2d=float32 nn.conv2d=int8",
+            {"nbit_input": 16, "precision": {"nn.conv2d": "int8"}},
+        ),
+        (
             "--calibrate-mode max --no-per-channel --skip nn.dense --nbit-weight 7",
             {"calibrate_mode": "max", "per_channel": False, "skip": "nn.dense", "nbit_weight": 7},
         ),
@@ -42,10 +46,23 @@ def test_quantize(cli, digits, flags, options):
     assert cli.err == ""
 
 
-def test_quantize_with_no_data_warns(cli, digits):
-    cli("quantize float.onnx -o a.rq")
-    assert re.fullmatch(r"(relayq: warning: .*\n)+", cli.err)
-    assert "global_scale" in cli.err
+def test_quantize_ends_with_a_verdict(cli, digits):
+    text = cli(f"quantize float.onnx {PICTURES} -o a.rq --precision nn.dense=int16")
+    qmod = relayq.load("a.rq")
+    ((name, estimate),) = relayq.accuracy(qmod).items()
+    exact = relayq.build(*relayq.frontend.from_onnx("float.onnx"))(digits)
+    assert np.array_equal(exact.argmax(1), relayq.build(qmod)(digits).argmax(1))
+    assert text.startswith(f"{name}: an estimated {estimate:.1f} dB")
+    assert "100% top-1 agreement on 10 calibration samples" in text
+    assert re.search(r"% int8 \(\d+ layers\), [\d.]+% int16", text)
+    assert "Largest errors of their own" in text
+    assert f"{Path('a.rq').stat().st_size:,} bytes" in text
+    assert "PATTERN=KIND" in cli.fails("quantize float.onnx -o a.rq --precision int16", status=2)
+
+
+def test_quantize_with_no_data_has_no_estimate(cli, digits):
+    assert "no estimate" in cli("quantize float.onnx -o a.rq")
+    assert all(row.input_scale is None for row in relayq.layers(relayq.load("a.rq")))
 
 
 def test_profiles_give_the_model_that_the_data_gives(cli, digits):
@@ -70,8 +87,8 @@ def test_inspect(cli, digits):
         assert (shown["input_scale"], shown["precision"]) == (row.input_scale, row.precision)
         assert shown["weight_scale"] == row.weight_scale.tolist()
         scale = [f"{row.input_scale:.4g}", str(row.input_zero_point)] if row.input_scale else None
-        assert lines[row.name][2:6] == ["int8", f"{row.macs:,}", *(scale or ["per", "row"])]
-    assert f"0 of {len(rows)} layers are int8" in cli("inspect float.onnx")
+        assert lines[row.name][2:6] == ["int8", f"{row.macs:,}", *(scale or ["at", "run"])]
+    assert f"100.0% float32 ({len(rows)} layers)" in cli("inspect float.onnx")
 
 
 @pytest.mark.parametrize("skip", [[], ["words"]])

@@ -38,4 +38,6 @@ def run(args: argparse.Namespace) -> Result:
         text += f"\nWrote {quoted(args.output)}."
     layers = [{k: v for k, v in vars(row).items() if k != "histogram"} for row in report.layers]
     outputs = list(map(dataclasses.asdict, report.outputs))
-    return Result(text, {"layers": layers, "outputs": outputs, "calls": report.calls})
+    totals = {"calls": report.calls, "beyond_range": report.beyond_range}
+    facts = {"layers": layers, "outputs": outputs, "accuracy": relayq.accuracy(qmod)}
+    return Result(text, facts | totals)

@@ -7,15 +7,24 @@ examples:
 """
 
 import argparse
+import itertools
 import os
+from collections.abc import Iterable
+from typing import Any
 
 import relayq
 from relayq.cli import inputs, models, profiles, qconfig
 from relayq.cli.commands import export
 from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result
-from relayq.cli.summary import coverage, summarize
+from relayq.cli.summary import summarize
+from relayq.ir import IRModule
+from relayq.report.text import printable
+from relayq.report.verdict import Verdict
 from relayq.runtime.files import quoted
+
+# Enough to rank the layers, and few beside the work of quantizing.
+_VERDICT_CALLS = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +45,12 @@ def run(args: argparse.Namespace) -> Result:
     check_outputs(outputs, [args.model, *profiles.files(args.load_profile)])
     with relayq.qconfig(**qconfig.options(args)):
         mod = models.load(args)
-        dataset = inputs.load(args, mod, minibatch=1)
+        dataset: Any = inputs.load(args, mod, minibatch=1)
         if args.load_profile or args.dump_profile or args.workers:
             profile = profiles.gather(args, mod, dataset)
             qmod = relayq.quantize(mod, profile=profile)
+            if dataset is None:
+                dataset = [_feed(mod, sample.inputs) for sample in profile.samples.values()]
             if args.dump_profile:
                 profile.save(args.dump_profile)
         else:
@@ -48,5 +59,19 @@ def run(args: argparse.Namespace) -> Result:
     if args.dump_graph:
         relayq.export.to_dot(qmod, args.dump_graph)
     size = os.path.getsize(args.output)
-    text = f"{coverage(relayq.layers(qmod))}\nWrote {quoted(args.output)}, {size:,} bytes."
-    return Result(text, {"output": args.output, "bytes": size, **summarize(qmod).facts})
+    lines, facts = _verdict(mod, qmod, dataset)
+    text = "\n".join([*map(printable, lines), f"Wrote {quoted(args.output)}, {size:,} bytes."])
+    return Result(text, {"output": args.output, "bytes": size, **summarize(qmod).facts, **facts})
+
+
+def _feed(mod: IRModule, arrays: Iterable[Any]) -> dict[str, Any]:
+    return {param.label: array for param, array in zip(mod.main.params, arrays, strict=True)}
+
+
+def _verdict(mod: IRModule, qmod: IRModule, dataset: Any) -> tuple[list[str], dict[str, Any]]:
+    """A model that came quantized has no estimates, and no float form to compare with."""
+    if not relayq.accuracy(qmod):
+        return Verdict.of(qmod, relayq.layers(qmod)).lines(), {}
+    report = relayq.compare(mod, None, qmod, itertools.islice(dataset, _VERDICT_CALLS))
+    agreements = {x.name: x.top1_agreement for x in report.outputs if x.top1_agreement is not None}
+    return report.verdict(f"{report.calls} calibration samples"), {"top1_agreement": agreements}
