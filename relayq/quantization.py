@@ -44,8 +44,7 @@ class Annotate:
         # The names count operators, so `compare` finds the same ones only in a simplified graph.
         mod = named if named.main is mod.main or Simplify()(mod).main is mod.main else mod
         recipe = Ladders(mod.main, self.config).first_recipe()
-        told = {k: v for k, v in self.config.departures.items() if k not in _BUDGET}
-        return annotate.Annotate(recipe)(mod).with_attrs(**{OPTIONS: tuple(told.items())})
+        return _with_options(annotate.Annotate(recipe)(mod), self.config)
 
     def __repr__(self) -> str:
         return "Annotate()"
@@ -68,7 +67,7 @@ class Calibrate:
 
     def __call__(self, mod: IRModule) -> IRModule:
         if RECIPE not in require_module(mod).attrs:
-            return mod  # nothing is marked
+            raise Error("Calibrate needs an annotated module: run Annotate first")
         told = mod.attrs.get(OPTIONS, ())
         config = QConfig().updated(**{**dict(told), **self.config.departures})
         attrs = {
@@ -106,6 +105,7 @@ class _Data:
 
     def calibrated(self, mod: IRModule, config: QConfig, metric: Goal | None = None) -> IRModule:
         self.require_for(config)
+        mod = _with_options(mod, config)
         function, mode = mod.main, config.calibrate_mode
         if self._profile is not None:
             self._profile.require_of(function)
@@ -179,10 +179,15 @@ def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
     return _simplified(mod, _borrowing(params))
 
 
+def _with_options(mod: IRModule, config: QConfig) -> IRModule:
+    told = {key: value for key, value in config.departures.items() if key not in _BUDGET}
+    return mod.with_attrs(**{OPTIONS: tuple(told.items())})
+
+
 def _metric_goal(mod: IRModule, config: QConfig, realize: Pass) -> Goal | None:
     """It scores the float model at once, so that a faulty metric fails soon."""
     metric, max_drop = config.metric, config.max_drop
-    if metric is None or max_drop is None:
+    if not config.has_budget or metric is None or max_drop is None:
         return None
     return MetricGoal(lambda trial: metric(build(realize(trial))), max_drop, metric(build(mod)))
 

@@ -17,7 +17,9 @@ from relayq.passes.quantization.methods.bias_correction import with_bias_correct
 from relayq.passes.quantization.profiling.profile import Profile, Sample, tensor_keys
 from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.recipe import BIAS_CORRECTION, ERROR_FEEDBACK, Recipe, with_choices
+from relayq.passes.quantization.traits import has_rows, is_float32
 from relayq.tuning.methods.error_feedback import ErrorFeedback
+from relayq.tuning.observe import Observer
 
 
 class Builder:
@@ -42,6 +44,21 @@ class Builder:
         tensors = {key: seen[x] for x, key in tensor_keys(mod.main).items() if x in seen}
         profile = dataclasses.replace(self.profile, tensors=tensors)
         return Builder(mod, profile, self._samples, self._config)
+
+    def observe_inputs(self) -> None:
+        """Smoothing makes inputs that no profile has, whose range only int16 needs."""
+        function = self.mod.main
+        seen = self.profile.by_node(function) if self.profile else {}
+        inputs = (node.inputs[0] for node in function.nodes if has_rows(node))
+        if self.profile is None or not (
+            lacking := [x for x in inputs if x not in seen and is_float32(x) and not x.is_const]
+        ):
+            return
+        observer = Observer(function, lacking, ranges_only=True)
+        found = observer.gather(list(sample.inputs) for sample in self._samples)
+        tensors = {**found.tensors, **self.profile.tensors}
+        self.profile = dataclasses.replace(self.profile, tensors=tensors)
+        self._calibrate = Calibrate(self.profile, self._config)
 
     def build(self, recipe: Recipe) -> IRModule:
         """The module records the recipe, without the methods that found nothing to improve."""

@@ -43,15 +43,17 @@ class Checker:
     def noise(self, calibrated: IRModule) -> Noise:
         """Of the integer graph itself. Its kernels are those that the user's build needs."""
         if not self.signals:
-            return pooled([])
+            return pooled(0, [])
         main = calibrated.main
         judged = Function(main.params, marked_counterparts(main))
         realized = Realize(**vars(self._config))(calibrated.with_main(judged)).main
         run = compiled(FoldConstant().run(realized))
-        rows = measure(self.signals, ((s.results, run(s.inputs)) for s in self.samples))
+        rows = [
+            measure(self.signals, sample.results, run(sample.inputs)) for sample in self.samples
+        ]
         # A fit flatters its own samples, but one of them that fails is a failure all the same.
-        whole = pooled(rows, cautious=True)
-        unseen = pooled([table[: self.held_out] for table in rows], cautious=True)
+        whole = pooled(len(self.signals), rows, cautious=True)
+        unseen = pooled(len(self.signals), rows[: self.held_out], cautious=True)
         return whole._replace(ratios=np.maximum(whole.ratios, unseen.ratios))
 
     def estimates(self, noise: Noise) -> dict[str, float]:

@@ -12,8 +12,12 @@ FLOAT32_DB = 144.0
 CHANCE_DB = 1.0
 # With this much to spare, a method that takes time to fit, or to run, is not worth trying.
 AMPLE_DB = 9.0
-# A part of an output may be this much worse than the goal for the whole: one bit.
-PART_DB = 6.0
+# A column or a sample may be this much worse than the goal for the whole.
+PART_DB = 3.0
+# A mean of more deviations than this is an offset, as in kelvins, and is no part of the signal.
+OFFSET_DEVIATIONS = 20.0
+# A smaller mean is, as that of a classifier's logits. But it may hide only this much noise.
+MEAN_DB = 11.0
 # Noises are taken not to add up where the whole has this much more than its parts.
 SURPRISE_DB = 6.0
 

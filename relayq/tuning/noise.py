@@ -14,11 +14,11 @@ import numpy as np
 
 from relayq.ir import Array, Node
 from relayq.passes.quantization.profiling.statistics import HUGE
-from relayq.tuning.constants import FLOAT32_DB, PART_DB
+from relayq.tuning.constants import FLOAT32_DB, MEAN_DB, OFFSET_DEVIATIONS, PART_DB
 
 VIEWS = ("as a whole", "about its mean", "column by column", "sample by sample")
-_WEIGHTS = np.array([1, *[10 ** (-PART_DB / 10)] * 3])
-# The variance of fewer values may be near zero by chance.
+_WEIGHTS = 10 ** (-np.array([0, MEAN_DB, PART_DB, PART_DB]) / 10)
+# The energy of fewer values may be near zero by chance.
 _FEWEST_VALUES = 16
 # A column that varies by less than this share of its mean is constant, but for float32's rounding.
 _LEAST_VARIATION = 1e-5
@@ -51,6 +51,16 @@ def ratio_at(sqnr_db: float) -> float:
     return float(10 ** (-max(sqnr_db, -300) / 10))
 
 
+class Errors(NamedTuple):
+    """One sample's squared errors in one tensor, each over the signal of a view."""
+
+    size: int
+    whole: float
+    centred: float
+    columns: Array
+    alone: float
+
+
 class Signal:
     """What one tensor of the float model holds, over all the samples."""
 
@@ -64,22 +74,22 @@ class Signal:
             sum(np.square(np.where(counted, x - mean, 0)).sum(0) for x, counted in parts) / each
         )
         varies = spread > np.square(_LEAST_VARIATION * mean)
-        self._by_column = np.where(varies, spread, np.inf)
-        self._power = np.sum((spread + mean**2) * counts) / np.sum(each) or np.inf
+        self._offset = np.where(varies & (mean**2 > OFFSET_DEVIATIONS**2 * spread), mean, 0)
+        power = spread + np.square(mean - self._offset)
+        self._by_column = np.where(varies, power, np.inf)
+        self._power = np.sum(power * counts) / np.sum(each) or np.inf
         self._variance = np.sum(spread * varies * counts) / np.sum(each) or np.inf
 
-    def noise(self, expected: Array, actual: Array) -> Array:
-        """Sums of each view's ratio over one sample's values, and then the number of those."""
+    def noise(self, expected: Array, actual: Array) -> Errors:
         x, counted = self._rows(expected)
         result = np.nan_to_num(self._columns(actual), nan=HUGE, posinf=HUGE, neginf=HUGE)
         errors = np.square(np.where(counted, result - np.where(counted, x, 0), 0)).sum(0)
-        total, count = errors.sum(), counted.sum()
-        own = x[counted].var() if count >= _FEWEST_VALUES else 0
+        total, count = errors.sum(), int(counted.sum())
+        own = np.square((x - self._offset)[counted]).sum() if count >= _FEWEST_VALUES else 0
         # A column that is all but dead is no worse than wholly wrong.
-        by_column = np.minimum(errors / self._by_column, counted.sum(0)).sum()
-        by_sample = min(total / own, count) if own else 0
-        sums = np.array([total / self._power, total / self._variance, by_column, by_sample])
-        return np.append(sums * _WEIGHTS, count)
+        columns = np.minimum(errors / self._by_column, counted.sum(0)) * len(errors)
+        alone = min(total / own, 1) if own else 0
+        return Errors(count, total / self._power, total / self._variance, columns, alone)
 
     def _columns(self, x: Array) -> Array:
         x = x.reshape(-1, 1) if self._axis is None else np.moveaxis(x, self._axis, -1)
@@ -91,27 +101,33 @@ class Signal:
 
 
 def measure(
-    signals: Sequence[Signal], results: Iterable[tuple[Sequence[Array], Sequence[Array]]]
-) -> list[Array]:
-    """For each tensor, a row from `Signal.noise` for each pair of expected and actual results."""
-    rows: list[list[Array]] = [[] for _ in signals]
-    for expected, actual in results:
-        for signal, kept, a, b in zip(signals, rows, expected, actual, strict=True):
-            # A size that depends on values may well change.
-            kept.append(signal.noise(a, b) if a.shape == b.shape else np.zeros(len(VIEWS) + 1))
-    return [np.reshape(kept, (-1, len(VIEWS) + 1)) for kept in rows]
+    signals: Sequence[Signal], expected: Sequence[Array], actual: Sequence[Array]
+) -> list[Errors | None]:
+    """Of one sample, for each tensor. A size that depends on values may well change."""
+    triples = zip(signals, expected, actual, strict=True)
+    return [signal.noise(a, b) if a.shape == b.shape else None for signal, a, b in triples]
 
 
-def pooled(rows: Sequence[Array], *, cautious: bool = False) -> Noise:
-    """Over the samples. A `cautious` figure has one standard error more noise."""
-    ratios = np.zeros((len(rows), len(VIEWS)))
-    for index, table in enumerate(rows):
-        if len(table) and (count := table[:, -1].mean()):
-            each = table[:, :-1] / count
-            error = each.std(0, ddof=1) / math.sqrt(len(each)) if cautious and len(each) > 1 else 0
-            ratios[index] = each.mean(0) + error
-    unmeasured = tuple(n for n, table in enumerate(rows) if not table[:, -1].any())
-    return Noise(np.minimum(ratios, 1e30), unmeasured)
+def pooled(
+    tensors: int, samples: Sequence[Sequence[Errors | None]], cautious: bool = False
+) -> Noise:
+    """A `cautious` figure has one standard error more noise."""
+    found = [[x for sample in samples if (x := sample[n]) and x.size] for n in range(tensors)]
+    ratios = np.reshape([_ratios(errors, cautious) for errors in found], (tensors, len(VIEWS)))
+    return Noise(np.minimum(ratios, 1e30), tuple(n for n in range(tensors) if not found[n]))
+
+
+def _ratios(samples: Sequence[Errors], cautious: bool) -> Array:
+    """A root mean square lets one bad part count for more than a mean does, yet not by chance."""
+    if not samples:
+        return np.zeros(len(VIEWS))
+    counts, whole, centred, columns, alone = map(np.array, zip(*samples, strict=True))
+    parts = [columns.sum(0) / counts.sum(), alone]
+    ratios = [whole.sum() / counts.sum(), centred.sum() / counts.sum()]
+    ratios += [np.sqrt(np.square(part).mean()) for part in parts]
+    is_spread = cautious and len(samples) > 1 and whole.any()
+    error = whole.std(ddof=1) / whole.mean() / math.sqrt(len(samples)) if is_spread else 0
+    return np.asarray(np.multiply(ratios, 1 + error) * _WEIGHTS)
 
 
 def _column_axis(tensor: Node) -> int | None:

@@ -73,11 +73,11 @@ class Search:
                 failed, short = latest
                 if not best.verdict.is_met and short.verdict.score > best.verdict.score:
                     best = short
-        if best.verdict.is_met and (
-            short.noise.worst * ratio_at(SURPRISE_DB) > self._predicted(path[failed])
-        ):
+        if not best.verdict.is_met:
+            return best
+        if short.noise.worst * ratio_at(SURPRISE_DB) > self._predicted(path[failed]):
             return self._given_back(path[passed], best)
-        return best
+        return self._trimmed(path[passed], best)
 
     def _path(self) -> list[Levels]:
         """From here to the most precise recipe, by the upgrade that gains most for its time."""
@@ -129,6 +129,22 @@ class Search:
     def _is_enough(self, path: Sequence[Levels], failed: int, passed: int) -> bool:
         cheapest, found = self._cost(path[failed + 1]), self._cost(path[passed])
         return self._checks <= 0 or found - cheapest <= _NEGLIGIBLE_TIME * found
+
+    def _trimmed(self, levels: Levels, best: Trial) -> Trial:
+        """The last upgrade may have gained so much that some before it are not needed."""
+        allowed, predicted = self._goal.allowed, self._predicted(levels)
+        if allowed is None or self._is_close(best):
+            return best
+        room = predicted + allowed * ratio_at(CHANCE_DB / 4) - best.noise.worst
+        lower = levels
+        for n in sorted(range(len(levels)), key=lambda n: -self._costs[n][levels[n]]):
+            options = ((*lower[:n], level, *lower[n + 1 :]) for level in range(lower[n]))
+            lower = min(
+                [lower, *(x for x in options if self._predicted(x) <= room)], key=self._cost
+            )
+        if self._cost(lower) > (1 - _NEGLIGIBLE_TIME) * self._cost(levels) or not any(lower):
+            return best
+        return trial if (trial := self._try(lower)).verdict.is_met else best
 
     def _given_back(self, levels: Levels, best: Trial) -> Trial:
         """The noises did not add up, so the path may have passed upgrades that nothing needs.

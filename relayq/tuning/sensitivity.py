@@ -32,7 +32,7 @@ from relayq.tuning.constants import (
     SENSITIVITY_WORK,
 )
 from relayq.tuning.judged import judged_tensors
-from relayq.tuning.noise import measure, pooled
+from relayq.tuning.noise import Errors, measure, pooled
 from relayq.tuning.running import compiled, showing
 from relayq.tuning.twins import Site, Step, Twins
 
@@ -99,15 +99,13 @@ def _measured(
     run = compiled(FoldConstant().run(Function([*switched.params, *params], outputs)))
     before = showing(function, entries)
     active = [n for n, step in enumerate(steps) if any(x.is_integer for x in step.values())]
-    tables: dict[int, list[list[Array]]] = {n: [] for n in active}
+    errors: list[list[list[Errors | None]]] = [[] for _ in steps]
     for sample in samples:
         kept = list(map(np.ascontiguousarray, before(sample.inputs)))
         for n in active:
             results = run([*sample.inputs, np.array(n, np.int64), *kept])
-            tables[n].append(measure(checker.signals, [(sample.results, results)]))
-    noises = {n: pooled(list(map(np.concatenate, zip(*t, strict=True)))) for n, t in tables.items()}
-    none = pooled(measure(checker.signals, []))
-    each = (noises.get(n, none).ratios for n in range(len(steps)))
+            errors[n].append(measure(checker.signals, sample.results, results))
+    each = (pooled(len(checker.signals), rows).ratios for rows in errors)
     return [unit._replace(noises=tuple(next(each) for _ in unit.steps)) for unit in units]
 
 

@@ -191,6 +191,7 @@ class _Tuner:
     def _searched(self, start: Trial) -> Trial:
         goal, checks = self._goal, self._checker.affordable
 
+        self._builder.observe_inputs()
         twins = Twins(start.calibrated.main, self._builder.profile, self._config)
         sites = twins.sites()
 
@@ -238,7 +239,8 @@ class _Tuner:
 
     def _warn_if_slow(self, start: Trial, found: Trial) -> None:
         before, after = (self._integer_macs(trial.recipe) for trial in (start, found))
-        if after < LEAST_INTEGER_SHARE * before:
+        # A budget asks for float where it is needed.
+        if after < LEAST_INTEGER_SHARE * before and not (after and self._config.has_budget):
             left = (
                 f"only {after / before:.0%} of the multiply-adds integer"
                 if after

@@ -18,7 +18,7 @@ from relayq.ir import (
     variable,
 )
 from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
-from relayq.ops.simulation import bias_correction, simulated_quantize
+from relayq.ops.simulation import bias_correction, chosen_rounding, simulated_quantize
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.calibration.modes import wide_range
 from relayq.passes.quantization.config import QConfig
@@ -134,7 +134,14 @@ class Twins:
             for each, test in tests.items():
                 operands[0] = ops.where(test, self._rounded(old, x, each), operands[0])
         twin = old.with_inputs(operands).replace(name=None)
-        return twin + self._corrections[old] if old in self._corrections else twin
+        if old not in self._corrections:
+            return twin
+        # Run-time scales get no correction, and other codes if these were chosen to go with one.
+        is_part_of_codes = marked.inputs[1].inputs[0].op is chosen_rounding
+        for each, test in tests.items():
+            if is_part_of_codes or not each.is_dynamic:
+                twin = ops.where(test, twin + self._corrections[old], twin)
+        return twin
 
     def _rounded(self, layer: Node, x: Node, input: Format) -> Node:
         if input.is_dynamic:

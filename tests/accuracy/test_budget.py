@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.passes.quantization.calibration.budget import MARGIN_DB, Unit, frontier
-from relayq.passes.quantization.methods import error_feedback
+from relayq.tuning.constants import MARGIN_DB
+from relayq.tuning.methods import error_feedback
 from support import sqnr_db
 from support.comparing import chain, float_layers, rows, run
 from support.hard_cases import CASES
@@ -28,7 +28,7 @@ def test_only_the_guilty_layers_leave_int8_and_say_why():
         qmod = quantized(mod, (row[None] for row in rows()), min_sqnr_db=25)
     assert float_layers(qmod) == ["dense_1", "dense_4"]
     assert min(reached(mod, qmod), reached(mod, qmod, seed=1)) >= 25
-    assert "to meet min_sqnr_db=25: in int8 it alone leaves" in relayq.layers(qmod)[1].reason
+    assert "A coarser format would miss min_sqnr_db=25" in relayq.layers(qmod)[1].reason
 
 
 def test_a_budget_that_is_met_already_changes_nothing():
@@ -37,7 +37,7 @@ def test_a_budget_that_is_met_already_changes_nothing():
 
 
 def test_the_float_work_is_the_least_of_any_choice():
-    mod, budget = chain((64, 32, 8)), 38
+    mod, budget = chain((64, 32, 8)), 34
     names = [row.name for row in relayq.layers(mod)]
 
     def work(qmod):
@@ -45,19 +45,8 @@ def test_the_float_work_is_the_least_of_any_choice():
 
     choices = (skip for count in range(4) for skip in itertools.combinations(names, count))
     every = [quantized(mod, skip=skip) for skip in choices]
-    least = min(work(qmod) for qmod in every if reached(mod, qmod) >= budget + MARGIN_DB)
+    least = min(work(qmod) for qmod in every if relayq.accuracy(qmod)["y"] >= budget + MARGIN_DB)
     assert 0 < work(quantized(mod, min_sqnr_db=budget)) == least < work(every[-1])
-
-
-def test_the_frontier_holds_the_cheapest_choice_for_any_noise():
-    rng = np.random.default_rng(0)
-    units = [Unit((), int(rng.integers(1, 1000)), 10 ** rng.uniform(-5, -2)) for _ in range(10)]
-    options = frontier(units)
-    assert (options[0].chosen, options[-1].chosen) == (0, 1023)
-    for chosen in range(1024):
-        cost = sum(unit.cost for bit, unit in enumerate(units) if chosen >> bit & 1)
-        noise = sum(unit.noise for bit, unit in enumerate(units) if not chosen >> bit & 1)
-        assert any(x.cost <= cost and x.noise <= noise * 10**0.03 for x in options)
 
 
 def test_a_metric_is_kept_in_few_trials():
@@ -87,7 +76,8 @@ def test_trials_reuse_what_the_methods_found_and_leave_the_warning_filters_alone
 
     monkeypatch.setattr(error_feedback, "_improved", counted)
     qmod = relayq.quantize(mod, None, [rows(seed=seed) for seed in range(4)], min_sqnr_db=38)
-    assert 0 < len(float_layers(qmod)) < 8 <= len(fitted) == len(set(fitted))
+    assert "int16" in [row.precision for row in relayq.layers(qmod)]
+    assert 8 <= len(fitted) == len(set(fitted))
     assert all(seen is outer for seen in filters)
 
 

@@ -7,7 +7,7 @@ import pytest
 import relayq
 from relayq.ir import assert_structural_equal
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.annotation.annotate import Annotate
+from relayq.transform import Annotate
 from support.graphs import module, op_names, weights
 from support.quantizing import IMAGE, ROWS, conv, nodes_of, residual_network
 

@@ -7,7 +7,10 @@ import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal, substitute
 from relayq.ops import control, qnn
-from relayq.passes.quantization.calibration.calibrate import Calibrate
+from relayq.passes.quantization.calibration import calibrate
+from relayq.passes.quantization.config import QConfig
+from relayq.transform import Calibrate
+from relayq.tuning.observe import observe
 from support.graphs import module, weights
 from support.quantizing import (
     IMAGE,
@@ -17,7 +20,6 @@ from support.quantizing import (
     conv,
     dataset,
     dense,
-    interpreted,
     nodes_of,
     outputs,
     precisions,
@@ -49,7 +51,9 @@ def with_outlier_channel(tail="{}"):
 )
 def test_markers_get_their_scales(options, expected):
     before = module("%x: float32[2]", "simulated_quantize(%x, 1.0, uint8[](0))")
-    after = Calibrate([[-1.0, 2.0], [0.0, 30.875]], interpreted, **options)(before)
+    function = module("%x: float32[2]", "nn.relu(%x)").main
+    profile = observe(function, [], [[-1.0, 2.0], [0.0, 30.875]])
+    after = calibrate.Calibrate(profile, QConfig(**options))(before)
     assert_structural_equal(
         after.main, module("%x: float32[2]", f"simulated_quantize(%x, {expected})").main
     )
@@ -58,7 +62,7 @@ def test_markers_get_their_scales(options, expected):
 def test_calibrating_again_changes_nothing():
     mod = module(IMAGE, conv("%x"))
     once = calibrated(mod)
-    assert_structural_equal(Calibrate(dataset(mod), interpreted)(once), once)
+    assert_structural_equal(Calibrate(dataset(mod))(once), once)
 
 
 def test_a_rounding_before_a_move_covers_only_what_is_read_after_it():
@@ -86,6 +90,7 @@ def test_the_parts_of_a_concatenation_are_rounded_once():
     assert agreement_db(mod, qmod) > 28
 
 
+@pytest.mark.filterwarnings("ignore::relayq.AccuracyWarning")  # 500 leaves its variation few codes
 def test_a_quiet_part_keeps_its_own_scale_for_its_other_readers():
     joined = f"concatenate(%y, add({conv('%x', 1)}, 500.0), axis=1)"
     mod = module(IMAGE, f"%y = {conv('%x')}  return {conv(joined, inputs=8)}, {conv('%y', 2)}")
@@ -94,6 +99,7 @@ def test_a_quiet_part_keeps_its_own_scale_for_its_other_readers():
     assert agreement_db(mod, qmod) > 33
 
 
+@pytest.mark.filterwarnings("ignore::relayq.AccuracyWarning")  # likewise
 @pytest.mark.parametrize("mode", ["auto", "max"])
 def test_boxes_and_scores_that_part_again_never_share_a_scale(mode):
     def part(first):
@@ -103,7 +109,7 @@ def test_boxes_and_scores_that_part_again_never_share_a_scale(mode):
     both = f"concatenate(add({conv('%x')}, 640.0), {conv('%x', 1)}, axis=1)"
     mod = module(IMAGE, f"%both = {both}  return {conv(part(0), 2)}, {conv(part(4), 3)}")
     qmod = realized(mod, calibrate_mode=mode)
-    assert set(precisions(qmod)) == {"int8"}
+    assert precisions(qmod)[-1] == "int8"
     assert agreement_db(mod, qmod) > 33
 
 
@@ -122,7 +128,7 @@ def test_auto_keeps_only_the_ruined_layer_in_float_and_says_why():
     mod = with_outlier_channel()
     qmod = realized(mod)
     assert precisions(qmod) == ["int8", "float32", "int8"]
-    assert "alone would bring 'y' down to" in relayq.layers(qmod)[1].reason
+    assert "A coarser format would miss the goal of 25 dB" in relayq.layers(qmod)[1].reason
     assert agreement_db(mod, qmod) > 30
 
 
@@ -157,15 +163,22 @@ def test_junk_that_never_reaches_an_output_does_no_harm(mode, junk):
     assert agreement_db(mod, qmod, feeds) > 25
 
 
-def test_with_no_data_auto_warns_and_uses_the_global_scale():
+@pytest.mark.parametrize("size", [0.01, 1, 100])
+def test_with_no_data_every_layer_has_run_time_scales(size):
+    transposed = f"nn.conv_transpose(%x, {weights(4, 4, 3, 3)}, strides=[2, 2])"
+    for mod in residual_network(), module(IMAGE, transposed):
+        qmod, feeds = relayq.quantize(mod), [{"x": feed["x"] * size} for feed in dataset(mod)]
+        assert {row.input_scale for row in relayq.layers(qmod)} == {None}
+        assert "float32" not in precisions(qmod)
+        assert agreement_db(mod, qmod, feeds) > 30
+        assert relayq.accuracy(qmod) == {}
+
+
+def test_with_no_data_and_no_run_time_scales_auto_warns_and_uses_the_global_scale():
     with pytest.warns(relayq.AccuracyWarning, match="no calibration data"):
-        qmod = relayq.quantize(residual_network())
-    assert_structural_equal(
-        qmod, relayq.quantize(residual_network(), calibrate_mode="global_scale")
-    )
-    assert {(row.input_scale, row.input_zero_point) for row in relayq.layers(qmod)} == {
-        (1 / 16, 128)
-    }
+        qmod = relayq.quantize(residual_network(), row_scales=False)
+    scales = {(row.input_scale, row.input_zero_point) for row in relayq.layers(qmod)}
+    assert scales == {(1 / 16, 128)}
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -177,7 +190,7 @@ def test_a_layer_that_one_scale_ruins_first_tries_a_scale_for_each_sample(channe
     )
     gains = np.array([1e-3, 1, 1e3], np.float32)[:, None, None]
     feeds = [{"x": (feed["x"] + 1) * gains} for feed in dataset(mod)]
-    qmod = realized(mod, feeds)
+    qmod = realized(mod, feeds, error_feedback=False)
     [row] = relayq.layers(qmod)
     assert (row.precision, row.input_scale) == ("int8", None)
     assert agreement_db(mod, qmod, feeds) > 33
@@ -197,7 +210,6 @@ def in_a_branch(body):
         (module(ROWS, dense("%x")), {}, "int8", "at run time"),
         (module(ROWS, dense("%x")), {"calibrate_mode": "max"}, "float32", "inside a branch"),
         (module(ROWS, dense("%x")), {"skip": "dense"}, "float32", "skip"),
-        (with_outlier_channel(), {}, "float32", "its branch or loop alone"),
     ],
 )
 def test_layers_in_a_branch(body, options, precision, reason):
@@ -207,6 +219,10 @@ def test_layers_in_a_branch(body, options, precision, reason):
     assert row.precision == precision
     assert reason in row.reason
     assert agreement_db(mod, qmod) > 35
+
+
+def test_layers_in_a_branch_are_judged_one_by_one():
+    assert precisions(realized(in_a_branch(with_outlier_channel()))) == ["int8", "float32", "int8"]
 
 
 def test_a_skipped_embedding_stays_float_when_other_decisions_change():
@@ -222,12 +238,12 @@ def test_a_skipped_embedding_stays_float_when_other_decisions_change():
     assert [node.dtype for node in nodes_of(qmod, ops.take)] == ["float32"]
 
 
-def test_error_that_is_spread_thinly_moves_no_layer():
+def test_error_that_is_spread_thinly_is_mended_without_float():
     rng = np.random.default_rng(0)
     y = relayq.var("x", shape=(4, 8))
     for _ in range(60):
         y = relayq.nn.dense(y, relayq.const(np.linalg.qr(rng.normal(size=(8, 8)))[0], "float32"))
     mod = relayq.IRModule.from_expr(y)
     qmod = realized(mod)
-    assert 18 < agreement_db(mod, qmod) < 28
-    assert set(precisions(qmod)) == {"int8"}
+    assert 25 < agreement_db(mod, qmod, dataset(mod, seed=1)) < 29
+    assert set(precisions(qmod)) == {"int8", "int16"}

@@ -9,9 +9,9 @@ import pytest
 import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
-from relayq.passes.quantization.profiling.observe import observe
+from relayq.tuning.observe import observe
 from support.graphs import module
-from support.quantizing import conv, dense, interpreted, residual_network
+from support.quantizing import conv, dense, residual_network
 
 MOD = module("%x: float32[n, 8]", dense(f"nn.relu({dense('%x')})", 1))
 DATA = np.random.default_rng(0).normal(size=(100, 8)).astype(np.float32)
@@ -127,7 +127,7 @@ def test_memory_does_not_grow_with_the_data():
     def peak(count):
         images = (np.full((1, 4, 256, 256), i, np.float32) for i in range(count))
         tracemalloc.start()
-        observe(function, [], images, interpreted)
+        observe(function, [], images)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
@@ -148,5 +148,5 @@ def test_a_batch_that_is_valid_only_as_a_whole_is_run_whole():
     function = relayq.Function([x], [ops.relu(fives)])
     rng = np.random.default_rng(0)
     feeds = [rng.normal(size=shape).astype(np.float32) for shape in [(2, 5), (5, 6)]]
-    profile = observe(function, [], feeds, interpreted)
+    profile = observe(function, [], feeds)
     assert profile.tensors["x"].size == 40

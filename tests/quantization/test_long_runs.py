@@ -11,13 +11,11 @@ import pytest
 import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
-from relayq.passes.quantization import sweep
-from relayq.passes.quantization.calibration import damage
 from relayq.quantization import simplified
+from relayq.tuning import running, sweep
 from support import REPOSITORY
-from support.comparing import chain, float_layers, rows
 from support.graphs import module
-from support.quantizing import conv, dataset, interpreted, realized, residual_network
+from support.quantizing import conv, dataset, residual_network
 
 ENDLESS = """
 import itertools
@@ -89,19 +87,14 @@ def test_a_graph_gives_the_same_values_in_parts(kept_bytes, monkeypatch):
     monkeypatch.setattr(sweep, "_PART_BYTES", 100)
     monkeypatch.setattr(sweep, "_KEPT_BYTES", kept_bytes)
     x = np.random.default_rng(0).normal(size=(3, 4, 6, 6)).astype(np.float32)
-    run = sweep.in_parts(function, lambda part: parts.append(part) or interpreted(part))
-    np.testing.assert_array_equal(run([x]), ops.interpret(function, [x]))
+    compiled = running.compiled
+    monkeypatch.setattr(
+        running, "compiled", lambda part, *n: parts.append(part) or compiled(part, *n)
+    )
+    [values] = sweep.Sweep(function, [[x]]).show(function.outputs)
+    np.testing.assert_allclose(values[function.outputs[0]], ops.interpret(function, [x])[0], 1e-4)
     assert sum(node.op is ops.conv for part in parts for node in part.nodes) == 5
     assert len(parts) > 1 or not kept_bytes
-
-
-def test_the_search_of_a_huge_model_finds_the_same_layers(monkeypatch):
-    mod, feeds = chain((16,) * 4, fragile=[2]), [{"x": rows()}]
-    expected = realized(mod, feeds, weight_scale="power2")
-    monkeypatch.setattr(damage, "_HUGE_MODEL_BYTES", 0)
-    monkeypatch.setattr(sweep, "_PART_BYTES", 100)
-    assert_structural_equal(realized(mod, feeds, weight_scale="power2"), expected)
-    assert float_layers(expected) == ["dense_2"]
 
 
 @pytest.mark.filterwarnings("ignore::relayq.AccuracyWarning")

@@ -70,7 +70,7 @@ def test_an_operator_that_is_no_layer_can_be_skipped():
         ({"calibrate_mod": "max"}, "did you mean 'calibrate_mode'"),
         ({"calibrate_mode": "kl_divergance"}, "did you mean 'kl_divergence'"),
         ({"weight_scale": 2}, "'max' or 'power2'"),
-        ({"nbit_input": 16}, "nbit_input must be"),
+        ({"nbit_input": 12}, "nbit_input must be"),
         ({"nbit_activation": 16}, "must be 32"),
         ({"dtype_input": "uint8"}, "must be 'int8'"),
         ({"global_scale": 0}, "positive"),

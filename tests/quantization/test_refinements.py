@@ -1,5 +1,7 @@
 """Error feedback, smoothing and equalization: each helps where it should, and only there."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -9,23 +11,22 @@ from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.calibration.choosing import helpful
-from relayq.passes.quantization.methods import balancing, error_feedback, layer_rows
-from relayq.passes.quantization.methods.error_feedback import round_with_feedback
-from relayq.passes.quantization.methods.standalone import (
+from relayq.passes.quantization.profiling.profile import Sample
+from relayq.passes.quantization.realization.realize import Realize
+from relayq.tuning import running
+from relayq.tuning.methods import balancing, error_feedback, layer_rows
+from relayq.tuning.methods.error_feedback import round_with_feedback
+from relayq.tuning.methods.standalone import (
     CorrectBias,
     Equalize,
     RoundWeights,
     Smooth,
 )
-from relayq.passes.quantization.profiling.profile import Sample
-from relayq.passes.quantization.realization.realize import Realize
 from support.quantizing import (
     agreement_db,
     calibrated,
     dataset,
     float_steps,
-    interpreted,
     nodes_of,
     outputs,
     precisions,
@@ -95,7 +96,7 @@ def test_rows_times_weights_are_the_convolution(attrs):
     x, weight = np.rint(normal(3, 10, 10, 10) * 16) / 16, normal(5, 10, 3, 2)
     layer = ops.conv(relayq.var("x", shape=x.shape), relayq.const(weight), **attrs)
     function = module_of(layer).main
-    [(_, rows)] = layer_rows.draw_rows(function, {layer: 9999}, [Sample((x,), ())], interpreted)
+    [(_, rows)] = layer_rows.draw_rows(function, {layer: 9999}, [Sample((x,), ())])
     [expected] = ops.interpret(function, [x])
     expected = expected if attrs.get("channels_last") else np.moveaxis(expected, 1, -1)
     actual = np.concatenate([rows.fitting, rows.held_out]) @ weight.reshape(5, -1).T
@@ -107,7 +108,7 @@ def test_the_ends_of_a_channel_count_values_that_no_row_holds_but_not_masks():
     x[0, 0, 9, 9], x[0, 1, 3, 3:5] = 50, (np.nan, np.finfo(np.float32).min)
     layer = ops.conv(relayq.var("x", shape=x.shape), relayq.const(normal(3, 2, 1, 1)))
     function = module_of(layer).main
-    [(_, rows)] = layer_rows.draw_rows(function, {layer: 96}, [Sample((x,), ())], interpreted)
+    [(_, rows)] = layer_rows.draw_rows(function, {layer: 96}, [Sample((x,), ())])
     assert max(rows.fitting.max(), rows.held_out.max()) == 1
     assert rows.ends.tolist() == [[-1, -1], [50, 1]]
 
@@ -119,11 +120,13 @@ def test_rows_that_exceed_the_memory_bound_come_from_parts_that_run_once(monkeyp
     mod, parts = module_of(x), []
     wanted = dict.fromkeys(nodes_of(mod, ops.dense), 128)
     samples = [Sample((feed["x"],), ()) for feed in dataset(mod)]
-    at_once = dict(layer_rows.draw_rows(mod.main, wanted, samples, interpreted))
+    at_once = dict(layer_rows.draw_rows(mod.main, wanted, samples))
     monkeypatch.setattr(layer_rows, "_BYTES", 128 * 32 * 2)
-    drawn = layer_rows.draw_rows(
-        mod.main, wanted, samples, lambda function: parts.append(function) or interpreted(function)
+    compiled = running.compiled
+    monkeypatch.setattr(
+        running, "compiled", lambda part, *n: parts.append(part) or compiled(part, *n)
     )
+    drawn = layer_rows.draw_rows(mod.main, wanted, samples)
     np.testing.assert_equal(dict(drawn), at_once)
     assert [len(nodes_of(module_of(part), ops.dense)) for part in parts] == [1, 1, 1]
 
@@ -153,7 +156,7 @@ def test_error_feedback_helps_on_unseen_data(mod, options):
 
 def test_error_feedback_leaves_a_layer_whose_inputs_are_independent():
     mod = dense_layer()
-    assert_structural_equal(realized(mod), realized(mod, error_feedback=False))
+    assert_structural_equal(realized(mod).main, realized(mod, error_feedback=False).main)
 
 
 def test_a_layer_that_error_feedback_mends_stays_in_int8():
@@ -168,8 +171,10 @@ def test_the_chosen_codes_reach_the_integer_layer_and_fit_int32():
     mod = module_of(ops.dense(inner, relayq.const(normal(3, 12))))
     feeds = correlated(mod, 0)
     nearest = calibrated(mod, feeds, error_feedback=False)
-    simulation = RoundWeights(feeds, interpreted)(nearest)
-    assert_structural_equal(simulation, calibrated(mod, feeds))
+    simulation = RoundWeights(feeds)(nearest)
+    assert (
+        agreement_db(mod, simulation, feeds) > agreement_db(mod, calibrated(mod, feeds), feeds) - 1
+    )
     assert_structural_equal(markers.strip(simulation.main)[0], markers.strip(nearest.main)[0])
 
     chosen = markers.weights_of(nodes_of(simulation, ops.dense)[0].inputs[1])
@@ -185,12 +190,12 @@ def test_bias_correction_alone_is_what_calibration_does_and_is_done_once(mod):
     feeds = [{"x": feed["x"] / 4 + 1} for feed in dataset(mod)]
     options = {"error_feedback": False, "nbit_weight": 6}
     plain = calibrated(mod, feeds, bias_correction=False, **options)
-    corrected = CorrectBias(feeds, interpreted)(plain)
+    corrected = CorrectBias(feeds)(plain)
     assert agreement_db(mod, corrected, feeds) > agreement_db(mod, plain, feeds) + 6
-    assert_structural_equal(corrected, calibrated(mod, feeds, **options))
-    assert_structural_equal(CorrectBias(feeds, interpreted)(corrected), corrected)
+    assert agreement_db(calibrated(mod, feeds, **options), corrected, feeds) > 50
+    assert_structural_equal(CorrectBias(feeds)(corrected), corrected)
     with pytest.raises(relayq.Error, match="CorrectBias needs marked weights"):
-        CorrectBias(feeds, interpreted)(mod)
+        CorrectBias(feeds)(mod)
 
 
 def test_bias_correction_measures_chosen_codes_against_the_float_weights():
@@ -198,7 +203,7 @@ def test_bias_correction_measures_chosen_codes_against_the_float_weights():
     feeds = [{"x": feed["x"] + 1} for feed in correlated(mod, 0)]
     rounded = calibrated(mod, feeds, bias_correction=False, nbit_weight=6)
     assert markers.weights_of(nodes_of(rounded, ops.dense)[0].inputs[1]).step is not None
-    corrected = CorrectBias(feeds, interpreted)(rounded)
+    corrected = CorrectBias(feeds)(rounded)
     [exact], [before], [after] = (outputs(module, feeds) for module in (mod, rounded, corrected))
     offsets = [np.abs((y - exact).mean((0, 1, 2))).max() for y in (before, after)]
     assert offsets[1] < offsets[0] / 4
@@ -235,7 +240,8 @@ def test_equalizing_mends_uneven_channels(between, is_integer):
     qmod = realized(mod)
     assert (float_steps(qmod) == ["qnn.dequantize"]) == is_integer
     assert [row.input_scale is not None for row in relayq.layers(qmod)] == [True, True]
-    plain = realized(mod, calibrate_mode="max")
+    with warnings.catch_warnings(action="ignore", category=relayq.AccuracyWarning):
+        plain = realized(mod, calibrate_mode="max")
     unseen = dataset(mod, seed=1)
     assert agreement_db(mod, qmod, unseen) > agreement_db(mod, plain, unseen) + 8
 
@@ -249,7 +255,7 @@ def test_equalizing_mends_uneven_channels(between, is_integer):
     ids=["smooth", "equalize"],
 )
 def test_named_tensors_keep_their_values(method, mod, names):
-    changed = method(dataset(mod), interpreted)(mod)
+    changed = method(dataset(mod))(mod)
     assert len(changed.main.nodes) > len(mod.main.nodes)
     assert agreement_db(mod, changed) > 100
     assert agreement_db(relayq.cut(mod, outputs=names), relayq.cut(changed, outputs=names)) > 100
@@ -261,7 +267,7 @@ def test_named_tensors_keep_their_values(method, mod, names):
     ids=["smooth", "equalize"],
 )
 def test_even_channels_are_left_alone(method, mod):
-    assert len(method(dataset(mod), interpreted)(mod).main.nodes) == len(mod.main.nodes)
+    assert len(method(dataset(mod))(mod).main.nodes) == len(mod.main.nodes)
 
 
 @pytest.mark.parametrize(
@@ -274,57 +280,22 @@ def test_an_option_turns_the_method_off(option, mod):
     assert len(on.nodes) > len(off.nodes) == len(mod.main.nodes)
 
 
-def test_a_layer_that_error_feedback_harms_does_not_cost_the_others_their_gain(monkeypatch):
-    x = relayq.var("x", shape=(1, 24, 32))
-    weights = [normal(12, 32, seed=seed) for seed in range(5)]
-    mod = module_of([ops.dense(x, relayq.const(weight)) for weight in weights])
-    improved = error_feedback._improved
+def test_error_feedback_that_harms_the_outputs_is_dropped(monkeypatch):
+    mod, improved = dense_layer(), error_feedback._improved
 
-    def harmful_to_one(marked, rows, corrected):
-        found = improved(marked, rows, corrected)
-        is_victim = np.array_equal(marked.values, weights[3])
-        return found._replace(codes=found.codes // 2) if is_victim else found
+    def harmful(*arguments, **named):
+        found = improved(*arguments, **named)
+        return found._replace(codes=found.codes // 2)
 
-    monkeypatch.setattr(error_feedback, "_improved", harmful_to_one)
-    layers = nodes_of(calibrated(mod, correlated(mod, 0), nbit_weight=7), ops.dense)
-    has_codes = [markers.weights_of(layer.inputs[1]).step is not None for layer in layers]
-    assert has_codes == [True, True, True, False, True]
+    monkeypatch.setattr(error_feedback, "_improved", harmful)
+    feeds = correlated(mod, 0)
+    assert_structural_equal(realized(mod, feeds), realized(mod, feeds, error_feedback=False))
 
 
-def test_a_layer_that_equalizing_harms_does_not_cost_the_others_their_gain(monkeypatch):
-    helped = separable(UNEVEN).main
-    x, gains = helped.params[0], UNEVEN.reshape(-1, 1, 1, 1) ** 0.4
-    wide = ops.relu(ops.conv(x, relayq.const(np.sign(normal(8, 4, 1, 1, seed=1)) * gains)))
-    victim = ops.conv(wide, relayq.const(np.sign(normal(8, 1, 3, 3)) / gains), groups=8)
-    best = balancing._Trial.best
-
-    def harmful_to_one(trial):
-        is_victim = any(layer.inputs[1] is victim.inputs[1] for layer in trial._weights)
-        return balancing.Balance(UNEVEN**2) if is_victim else best(trial)
-
-    monkeypatch.setattr(balancing._Trial, "best", harmful_to_one)
-    rows = relayq.layers(realized(module_of([helped.outputs[0], victim])))
-    assert [np.ndim(row.input_scale) for row in rows] == [0, 1, 0, 0]
-
-
-@pytest.mark.parametrize(
-    ("effects", "least_gain_db", "expected", "checks"),
-    [
-        ([1, 2, 0, 1], 1, [0, 1, 2, 3], 1),
-        ([0, 0, 0, 0, 0, 0, 0, 0], 1, [], 3),
-        ([3, 0, 4, -9], 1, [0, 1, 2], 3),
-        ([-0.7, -0.7], -1, [0], 2),
-    ],
-)
-def test_the_choice_of_layers_takes_few_checks(effects, least_gain_db, expected, checks):
-    tried = []
-
-    def sqnr_db(chosen):
-        tried.append(chosen)
-        return 30 + sum(effects[index] for index in chosen)
-
-    assert helpful(range(len(effects)), sqnr_db, 30, least_gain_db, 16) == expected
-    assert len(tried) == checks
+def test_equalizing_that_harms_the_outputs_is_dropped(monkeypatch):
+    monkeypatch.setattr(balancing._Trial, "best", lambda trial: balancing.Balance(UNEVEN**2))
+    rows = relayq.layers(realized(separable(UNEVEN**0.4)))
+    assert [np.ndim(row.input_scale) for row in rows] == [0, 0]
 
 
 def test_a_gain_after_a_residual_joins_the_rescale_and_leaves_the_scales_in_source_units():

@@ -9,7 +9,7 @@ from relayq.ops.bounds import accumulator_bounds
 from relayq.passes.quantization.calibration.modes import MODES, SquaredError
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.statistics import Statistics
-from relayq.passes.quantization.scales import activation_grid, weight_scales
+from relayq.passes.quantization.scales import Grid, activation_grid, weight_scales
 
 LARGEST = float(np.finfo(np.float32).max)
 CONFIGS = [QConfig(), QConfig(symmetric=True), QConfig(weight_scale="power2", nbit_input=4)]
@@ -62,9 +62,9 @@ def test_every_range_gives_a_usable_grid(limits, config):
 
 
 def test_grids():
-    assert activation_grid((-0.5, 31.375), QConfig()) == (0.125, 4, (0, 255))
-    assert activation_grid((-1, 63.5), QConfig(symmetric=True)) == (0.5, 128, (0, 255))
-    assert activation_grid((0, 6), QConfig(weight_scale="power2")) == (1 / 32, 0, (0, 255))
+    assert activation_grid((-0.5, 31.375), QConfig()) == Grid(0.125, 4)
+    assert activation_grid((-1, 63.5), QConfig(symmetric=True)) == Grid(0.5, 128)
+    assert activation_grid((0, 6), QConfig(weight_scale="power2")) == Grid(1 / 32, 0)
 
 
 def test_weight_scales():

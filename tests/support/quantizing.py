@@ -1,13 +1,11 @@
-"""Small float modules, their data, and quantization that compiles nothing."""
+"""Small float modules, their data, and the passes of quantization one by one."""
 
 import numpy as np
 
 import relayq
 from relayq import ops
 from relayq.ir import dims, verify
-from relayq.passes.quantization.annotation.annotate import Annotate
-from relayq.passes.quantization.calibration.calibrate import Calibrate
-from relayq.passes.quantization.realization.realize import Realize
+from relayq.transform import Annotate, Calibrate, Realize
 from support import sqnr_db
 from support.graphs import module, weights
 
@@ -52,13 +50,9 @@ def dataset(mod, count=16, seed=0):
     return [{param.name: draw(param) for param in mod.main.params} for _ in range(count)]
 
 
-def interpreted(function):
-    return lambda arrays: ops.interpret(function, arrays)
-
-
 def calibrated(mod, feeds=None, **options):
     with relayq.qconfig(**options):
-        return verify(Calibrate(feeds or dataset(mod), interpreted)(Annotate()(mod)))
+        return verify(Calibrate(feeds or dataset(mod))(Annotate()(mod)))
 
 
 def realized(mod, feeds=None, **options):

@@ -20,6 +20,7 @@ _KL_LEAST_KEPT = 0.998
 _CLIPPING_WEIGHT = 4.0
 # An int16 range leaves this much room for larger values, as long as the seen ones keep these codes.
 _HEADROOM, _FEWEST_WIDE_CODES = 4, 2047
+_TAIL_VALUES = 16
 _MSE_FRACTIONS = np.geomspace(1, 1 / 16, 49)
 
 
@@ -79,7 +80,26 @@ def mse(statistics: Statistics, config: QConfig) -> Range:
 def auto(statistics: Statistics, config: QConfig) -> Range:
     """Of the other modes' ranges, the one that should harm the tensor's readers least."""
     ranges = [mode(statistics, config) for mode in (largest, percentile, kl_divergence, mse)]
-    return SquaredError(statistics, config, _CLIPPING_WEIGHT).best(*np.transpose(ranges))
+    low, high = SquaredError(statistics, config, _CLIPPING_WEIGHT).best(*np.transpose(ranges))
+    below, above = (_unseen_tail(statistics, side, config) for side in (-1, 1))
+    return statistics.low - below if below else low, statistics.high + above if above else high
+
+
+def _unseen_tail(statistics: Statistics, side: int, config: QConfig) -> float:
+    """How far past the extreme on one side it pays to reach, where few values were seen.
+
+    One fresh value in `size` is past it, by about the mean excess of the last few. Reaching
+    further shrinks that error exponentially, and adds to that of rounding.
+    """
+    _, outer, counts = statistics.histogram()
+    order = np.argsort(-side * outer)[:_TAIL_VALUES]
+    last = np.repeat(side * outer[order], np.minimum(counts[order], _TAIL_VALUES))[:_TAIL_VALUES]
+    last = last[last > 0]
+    if len(last) < 2 or not (excess := (last[:-1] - last[-1]).mean()):
+        return 0.0
+    low, high = statistics.range
+    gain = 12 * 4**config.byte_bits * excess / (statistics.counts.sum() * (high - low))
+    return float(excess * np.log(max(gain, 1)))
 
 
 def wide_range(statistics: Statistics, largest_code: int, config: QConfig) -> Range:
