@@ -8,7 +8,7 @@ import relayq
 from relayq import const, ops
 from relayq.ops import qnn
 from support import qdq
-from support.onnx_models import normal
+from support.onnx_models import normal, parse_onnx
 
 FEEDS = qdq.samples(2, 16, 16, 16, count=2)
 # Rows of very different sizes, which one scale would ruin.
@@ -52,6 +52,19 @@ def test_a_step_between_two_conversions_is_computed_as_written(name, tmp_path):
     mod = relayq.IRModule.from_expr(rounded(step(rounded(x, 0.0317, 120)), *grid))
     relayq.export.to_onnx(mod, tmp_path / "model.onnx")
     assert qdq.agreement(mod, tmp_path / "model.onnx", FEEDS) >= 55
+
+
+def test_an_output_that_is_rounded_later_stays_exact(tmp_path):
+    text = """g (float[2, 16, 16, 16] x) => (float[] features, float[] y) {
+        curved = Tanh(x)
+        features = MaxPool <kernel_shape = [2, 2]> (curved)
+        turned = Transpose <perm = [0, 1, 3, 2]> (features)
+        y = Conv(turned, filters)
+    }"""
+    imported = relayq.frontend.from_onnx(parse_onnx(text, filters=FILTERS.value))
+    qmod = relayq.quantize(*imported, FEEDS, calibrate_mode="max")
+    relayq.export.to_onnx(qmod, tmp_path / "model.onnx")
+    assert qdq.agreement(qmod, tmp_path / "model.onnx", FEEDS) >= 55
 
 
 def test_integer_layers_get_no_fence(tmp_path):

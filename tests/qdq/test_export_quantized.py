@@ -162,6 +162,8 @@ def test_embedding_and_lstm(tmp_path):
     qmod, path = exported(model, feeds, tmp_path)
     assert "qnn.lstm" in op_names(qmod)
     assert qdq.agreement(qmod, path, feeds) >= 40
+    ours = relayq.build(qmod, target="reference")(**feeds[0])
+    assert sqnr_db(ours, qdq.compile_with_openvino(path)[0](feeds[0])[0]) >= 40
 
 
 @pytest.mark.parametrize("feeds", [FEEDS, None], ids=["static", "dynamic"])

@@ -24,7 +24,7 @@ Sources = Mapping[Tensor | None, Step]
 
 
 def add_fences(graph: Graph, outer: Sources) -> None:
-    sources, steps = dict(outer), []
+    sources, steps, exposed = dict(outer), [], _moved_outputs(graph)
     for step in graph.steps:
         for body in step.attrs.values():
             if isinstance(body, Graph):
@@ -34,7 +34,9 @@ def add_fences(graph: Graph, outer: Sources) -> None:
             sources[step.outputs[0]] = step
         elif source and step.op_type in _TRANSPARENT:
             sources[step.outputs[0]] = source
-        elif source and _would_change(step, source, sources):
+        elif (source and _would_change(step, source, sources)) or (
+            step.op_type == "QuantizeLinear" and step.inputs[0] in exposed
+        ):
             data, *others = step.inputs
             assert data is not None
             fenced = Tensor(f"{data.hint}/fence")
@@ -42,6 +44,16 @@ def add_fences(graph: Graph, outer: Sources) -> None:
             step.inputs = [fenced, *others]
         steps.append(step)
     graph.steps = steps
+
+
+def _moved_outputs(graph: Graph) -> set[Tensor | None]:
+    """The tensors whose rounding an optimizer would move to before one of the graph's outputs."""
+    outputs = {tensor for tensor, _ in graph.outputs}
+    found: set[Tensor | None] = set()
+    for step in graph.steps:
+        if step.op_type in _TRANSPARENT and (step.outputs[0] in outputs or step.inputs[0] in found):
+            found.add(step.outputs[0])
+    return found
 
 
 def _would_change(step: Step, source: Step, sources: Sources) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relayq import ops
-from relayq.export.onnx import layers, weights
+from relayq.export.onnx import codes, layers
 from relayq.export.onnx.graph import Tensor
 from relayq.export.onnx.writer import Operand, Writer, emits, ints
 from relayq.ir import Node, fixed
@@ -48,9 +48,11 @@ def recurrence(w: Writer, node: Node) -> Sequence[Tensor]:
         attrs["linear_before_reset"] = 1
     matrix = w.tensor(weight)
     if node.op is not op:
-        matrix = weights.dequantized(w, matrix, node.attrs["weight_scale"], axis=0)
-    learnt = map(directed, (projection, matrix, w.op("Concat", bias, *later, axis=0)))
-    operands: list[Operand] = [x, *learnt, lengths, *map(directed, (*states, *extra))]
+        # OpenVINO misreads or refuses a recurrence whose weights it sees as 8-bit codes.
+        wide = w.cast(matrix, "int32")
+        matrix = codes.stored(w, wide, np.int32(0), node.attrs["weight_scale"], axis=0)
+    weights = map(directed, (projection, matrix, w.op("Concat", bias, *later, axis=0)))
+    operands: list[Operand] = [x, *weights, lengths, *map(directed, (*states, *extra))]
     kind = op.name.removeprefix("nn.").upper()
     outputs, *finals = w.op_with_results(kind, 1 + count, *operands, hidden_size=hidden, **attrs)
     return w.op("Squeeze", outputs, ints(1)), *(w.op("Squeeze", y, ints(0)) for y in finals)
