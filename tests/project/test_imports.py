@@ -32,6 +32,7 @@ EXTRAS = {
     "torch": "relayq.frontend.pytorch",
     "onnxscript": "relayq.frontend.pytorch",
     "onnx_ir": "relayq.frontend.pytorch",
+    "sympy": "relayq.frontend.pytorch",  # PyTorch brings it, and writes its sizes in it
     "mxnet": "relayq.frontend.mxnet",
     "cuda": "relayq.backend.cuda",
 }
