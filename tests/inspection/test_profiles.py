@@ -1,4 +1,5 @@
 import concurrent.futures
+import dataclasses
 import multiprocessing
 import re
 import shutil
@@ -102,6 +103,14 @@ def test_a_bad_batch_is_named_with_an_executor_too():
             relayq.profile(MOD, None, [*DATA, {"y": 1}], executor=pool)
         with pytest.raises(relayq.Error, match="empty"):
             relayq.profile(MOD, None, [], executor=pool)
+
+
+def test_a_profile_serves_a_model_that_a_later_release_spells_another_way(profile):
+    source_tensors = {key: seen for key, seen in profile.tensors.items() if "~" not in key}
+    older = dataclasses.replace(profile, fingerprint="other", tensors=source_tensors)
+    expected = relayq.quantize(MOD, profile=profile, calibrate_mode="max")
+    actual = relayq.quantize(MOD, profile=older, calibrate_mode="max")
+    relayq.assert_structural_equal(actual, expected)
 
 
 def test_a_profile_of_another_graph_is_refused_by_name(profile):

@@ -14,7 +14,7 @@ from relayq.passes.quantization.calibration.draft import with_grids
 from relayq.passes.quantization.calibration.weights import settle_weights
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.profiling.observe import observe, rebatched, tensors_to_profile
+from relayq.passes.quantization.profiling.observe import adopted, observe, tensors_to_profile
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.running import Compiler
 from relayq.passes.quantization.scales import global_grid
@@ -61,8 +61,7 @@ class Calibrate:
                 function, tensors, self.dataset, self.compiler, ranges_only=plain_ranges
             )
         else:
-            self.profile.require_of(function)
-            profile = rebatched(self.profile, function, self.compiler)
+            profile = adopted(self.profile, function, self.compiler)
         if config.calibrate_mode != "global_scale":
             check_data(list((self.profile or profile).samples.values()))
         mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})

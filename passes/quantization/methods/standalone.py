@@ -21,7 +21,7 @@ from relayq.passes.quantization.methods.balancing import (
 )
 from relayq.passes.quantization.methods.bias_correction import with_bias_corrections
 from relayq.passes.quantization.methods.error_feedback import ErrorFeedback
-from relayq.passes.quantization.profiling.observe import observe, rebatched
+from relayq.passes.quantization.profiling.observe import adopted, observe, rebatched
 from relayq.passes.quantization.profiling.profile import Profile, Sample
 from relayq.passes.quantization.running import Compiler
 
@@ -83,7 +83,7 @@ class CorrectBias(_Measuring):
     def __call__(self, mod: IRModule) -> IRModule:
         function, profile = self._under_markers(mod), self.dataset
         if isinstance(profile, Profile):
-            profile.require_of(function)
+            profile = adopted(profile, function, self.compiler)
         else:
             profile = observe(function, [], self.dataset, self.compiler)
         return mod.with_main(with_bias_corrections(mod.main, function, profile.by_node(function)))

@@ -41,6 +41,8 @@ from relayq.passes.quantization.traits import is_float32
 _WAITING_BYTES = 32 << 20
 _WAITING_CALLS = 256
 _LARGE_TENSOR = 1 << 15
+# Float results that differ by this share or less are those of one model.
+_ROUNDING = 1e-4
 
 
 def tensors_to_profile(function: Function) -> list[Node]:
@@ -160,6 +162,40 @@ def require_numbers(profile: Profile, function: Function) -> Profile:
                 "check its loading"
             )
     return profile
+
+
+def adopted(profile: Profile, function: Function, compiler: Compiler) -> Profile:
+    """The profile for this function, if it is of the same model.
+
+    A later release may simplify a model to another graph. The samples then show it to be the same,
+    tensors of the source model keep their statistics, and the samples give those of the others.
+    """
+    if profile.fingerprint == fingerprint(function):
+        return rebatched(profile, function, compiler)
+    samples = [s for s in profile.samples.values() if len(s.inputs) == len(function.params)]
+    if not samples or not all(_takes(function.params, sample.inputs) for sample in samples):
+        raise profile.mismatch(function)
+    observer = Observer(function, tensors_to_profile(function), compiler)
+    try:
+        again = observer.gather(list(sample.inputs) for sample in samples)
+    except Error:
+        raise profile.mismatch(function) from None
+    if not all(_is_reproduced(sample, again.samples.get(sample.key)) for sample in samples):
+        raise profile.mismatch(function)
+    named = {key: seen for key, seen in profile.tensors.items() if "~" not in key}
+    tensors = {key: named.get(key, seen) for key, seen in again.tensors.items()}
+    return dataclasses.replace(profile, fingerprint=again.fingerprint, tensors=tensors)
+
+
+def _is_reproduced(saved: Sample, now: Sample | None) -> bool:
+    if now is None or [x.shape for x in saved.results] != [x.shape for x in now.results]:
+        return False
+    for expected, actual in zip(saved.results, now.results, strict=True):
+        ordinary = np.abs(expected) < HUGE
+        error, signal = (x[ordinary].astype(np.float64) for x in (actual - expected, expected))
+        if not error @ error <= _ROUNDING**2 * (signal @ signal):
+            return False
+    return bool(saved.results)
 
 
 def rebatched(profile: Profile, function: Function, compiler: Compiler) -> Profile:

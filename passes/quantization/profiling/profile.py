@@ -69,14 +69,12 @@ class Profile:
         keys = tensor_keys(function).items()
         return {node: self.tensors[key] for node, key in keys if key in self.tensors}
 
-    def require_of(self, function: Function) -> None:
-        if self.fingerprint == fingerprint(function):
-            return
+    def mismatch(self, function: Function) -> Error:
         keys = tensor_keys(function)
         read = (node.inputs[0] for node in function.nodes if is_layer(node))
         lacking = {keys[x] for x in read if x in keys and is_float32(x)} - self.tensors.keys()
         detail = _difference(lacking | self.tensors.keys() - set(keys.values()))
-        raise Error(
+        return Error(
             f"the profile is of another model: {detail}; make one of this model with "
             "relayq.profile(mod, params, dataset)"
         )
