@@ -26,7 +26,7 @@ from relayq.passes.simplification import FoldConstant, Simplify
 from relayq.tuning.diagnosis import check_data
 from relayq.tuning.distribute import observe_on
 from relayq.tuning.goals import Goal, MetricGoal
-from relayq.tuning.observe import observe, rebatched, tensors_to_profile
+from relayq.tuning.observe import adopted, observe, tensors_to_profile
 from relayq.tuning.tuner import tune, without_data
 
 _BUDGET = ("min_sqnr_db", "metric", "max_drop")
@@ -108,8 +108,7 @@ class _Data:
         mod = _with_options(mod, config)
         function, mode = mod.main, config.calibrate_mode
         if self._profile is not None:
-            self._profile.require_of(function)
-            found = rebatched(self._profile, function)
+            found = adopted(self._profile, function)
         elif self._dataset is not None:
             tensors = tensors_to_profile(function, config)
             found = observe(

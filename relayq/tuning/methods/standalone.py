@@ -22,7 +22,7 @@ from relayq.passes.quantization.methods.bias_correction import with_bias_correct
 from relayq.passes.quantization.profiling.profile import Profile, Sample
 from relayq.tuning.methods.balancing import best_balances
 from relayq.tuning.methods.error_feedback import ErrorFeedback
-from relayq.tuning.observe import observe, rebatched
+from relayq.tuning.observe import adopted, observe, rebatched
 
 
 class _Measuring:
@@ -82,7 +82,7 @@ class CorrectBias(_Measuring):
     def __call__(self, mod: IRModule) -> IRModule:
         function, profile = self._under_markers(mod), self.dataset
         if isinstance(profile, Profile):
-            profile.require_of(function)
+            profile = adopted(profile, function)
         else:
             profile = observe(function, [], self.dataset)
         return mod.with_main(with_bias_corrections(mod.main, profile))
