@@ -15,6 +15,7 @@ from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Index
 from relayq.kernels.cpu.grid import Piece
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.vector_math import VectorMath
+from relayq.ops.formats import PRECISIONS
 
 # Emits a kernel's work on a piece. Given a view, it writes there and not to the kernel's result.
 Producer = Callable[[Piece, Strided | None], None]
@@ -126,8 +127,8 @@ class _Tile:
         return [[self._value(last, row, vector) for vector in vectors] for row in rows]
 
     def _is_narrow(self, number: int) -> bool:
-        """A whole row of bytes fits one register, so the last steps take a row at once."""
-        return number in self.instructions and self.instructions[number].dtype == "uint8"
+        """Codes of several vectors fit one register, so the last steps take a row at once."""
+        return number in self.instructions and self.instructions[number].dtype in PRECISIONS
 
     def _wide_values(self, number: int) -> list[int]:
         if not self._is_narrow(number):

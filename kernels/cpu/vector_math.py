@@ -122,8 +122,12 @@ class VectorMath:
         return self.round_small_to_bytes(small, offset)
 
     def round_small_to_bytes(self, x: Value, offset: Value) -> Value:
-        excess = offset.cast("int32") - int(np.float32(_ROUNDER).view(np.int32))
-        return self.saturate((x + _ROUNDER).view("int32") + excess, "uint8")
+        return self.saturate(_nearest(x, offset), "uint8")
+
+    def round_to_halves(self, x: Value, offset: Value, bounds: tuple[int, int]) -> Value:
+        low, high = (bound - offset.cast("float32") for bound in bounds)
+        small = self.isnan(x).select(0, x).maximum(low).minimum(high)
+        return self.saturate(_nearest(small, offset), "int16")  # packing is the quickest narrowing
 
     def round_product(self, x: Value, factor: Value) -> Value:
         """The nearest int16 in the low half of each word, for a product within its range."""
@@ -167,6 +171,12 @@ class VectorMath:
         square = _require(x, "float32") * x
         fit = x * _polynomial(square, p) / _polynomial(square, q)
         return (square < limit * limit).select(fit, x).maximum(-1).minimum(1)
+
+
+def _nearest(x: Value, offset: Value) -> Value:
+    """The int32 nearest to a small float, plus `offset`."""
+    excess = offset.cast("int32") - int(np.float32(_ROUNDER).view(np.int32))
+    return (x + _ROUNDER).view("int32") + excess
 
 
 @functools.cache

@@ -233,8 +233,14 @@ class Formulas:
         return limited.cast(dtype)
 
     def round_to_bytes(self, x: Value, offset: Value) -> Value:
+        return self.saturate(self._nearest(x, 2**9) + offset.cast("int32"), "uint8")
+
+    def round_to_halves(self, x: Value, offset: Value, bounds: tuple[int, int]) -> Value:
+        codes = self._nearest(x, 2**17) + offset.cast("int32")
+        return codes.maximum(bounds[0]).minimum(bounds[1]).cast("int16")
+
+    def _nearest(self, x: Value, limit: int) -> Value:
         # The conversion turns NaN into 0.
         text = f"cvt.rni.s32.f{x.dtype[5:]} $0, $1;"
         steps = self.each_lane(lambda y: y.like(self.assembly(text, [y], "int32"), "int32"), x)
-        steps = steps.maximum(-512).minimum(512)
-        return self.saturate(steps + offset.cast("int32"), "uint8")
+        return steps.maximum(-limit).minimum(limit)

@@ -48,9 +48,7 @@ def _quantize_type(
 def _quantize(m: Any, x: Any, scale: Any, zero_point: Any, *, bounds: Bounds) -> Any:
     """Multiply by the reciprocal and round, ties to even. NaN counts as 0."""
     if zero_point.dtype == "int16":
-        steps = x * (1 / scale)
-        steps = m.rint(m.where(m.isnan(steps), 0, steps)) + m.cast(zero_point, "float32")
-        return m.cast(m.minimum(m.maximum(steps, bounds[0]), bounds[1]), "int16")
+        return m.round_to_halves(x * (1 / scale), zero_point, bounds)
     code = m.round_to_bytes(x * (1 / scale), zero_point)
     return m.minimum(m.maximum(code, bounds[0]), bounds[1])
 
