@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from relayq import ops
 from relayq.ir import Node
@@ -14,7 +15,7 @@ from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.packing import for_input, pack_panels
+from relayq.kernels.cpu.packing import for_input, narrowed, pack_panels
 from relayq.ops import qnn
 
 
@@ -37,6 +38,9 @@ class Dense(Kernel):
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
         code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
+        # With one row to a sample, fetching the weights takes longer than multiplying by them.
+        if data.dtype == "int16" and all(size == 1 for size in data.shape[1:-1]):
+            code, panels = replace(code, widens=True), narrowed(panels)
         kept = gemm.keep_panels(code, panels, self._depth_bytes, self.isa, self.constants)
         self.code, self._weights, self._leftovers = kept
 

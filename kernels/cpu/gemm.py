@@ -57,6 +57,11 @@ class GemmCode:
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
     leftover_window: int = 0  # in bytes, if there are `Leftovers`
+    widens: bool = False  # the weights of int16 inputs lie as int8, and are widened when read
+
+    def step_bytes(self, isa: Isa) -> int:
+        """Of a panel's weights, for each word of the inputs."""
+        return self.vectors * isa.lanes * DOT_BYTES // (2 if self.widens else 1)
 
     def emit(self, v: Builder) -> None:
         _Gemm(v, self).emit()
@@ -67,6 +72,7 @@ class _Gemm:
         self.v = v
         self.code = code
         self.width = code.vectors * v.isa.lanes
+        self.step_bytes = code.step_bytes(v.isa)
         self.sums = "float32" if code.dtype == "float32" else "int32"
         self.dot = v.isa.dot_halves if code.dtype == "int16" else v.isa.dot
         self.piece = v.arguments(Grid).piece(v)
@@ -89,7 +95,7 @@ class _Gemm:
         group, skipped = index // p.group_panels, index % p.group_panels * self.width
         address = p.weights.at(self.piece.outer) + index * p.panel_bytes
         # Between them, the tiles of a panel fetch the one after it.
-        steps_before = self.piece.first_row // height * (p.panel_bytes // (self.width * DOT_BYTES))
+        steps_before = self.piece.first_row // height * (p.panel_bytes // self.step_bytes)
         self.ahead.value = address + p.panel_bytes + steps_before * p.prefetch_step
         count = p.group_columns - skipped if self.code.ragged else None
         return Panel(
@@ -116,7 +122,7 @@ class _Gemm:
         else:
             image, first = self.inputs.at(piece.outer), weights.value
             for run in self.routes.follow(v, image, first_row, height, panel.channel_offset):
-                weights.value = first + run.first_step * (self.width * DOT_BYTES)
+                weights.value = first + run.first_step * self.step_bytes
                 self._accumulate(totals, run, weights, panel)
         tile = [[total.value for total in row] for row in totals]
         self.out.store(tile, piece.outer, rows, panel.column, panel.columns)
@@ -159,9 +165,11 @@ class _Gemm:
     def _next_weights(self, weights: Variable, panel: Panel) -> list[Value]:
         v, lanes, address = self.v, self.v.isa.lanes, weights.value
         count = None if self.code.packed else panel.columns
-        weights.value += (
-            self.width * DOT_BYTES if self.code.packed else self.panels.weights.row_stride
-        )
+        weights.value += self.step_bytes if self.code.packed else self.panels.weights.row_stride
+        if self.code.widens:
+            starts = range(0, self.step_bytes, 2 * lanes)
+            pairs = (v.load(address + n, "int8", 2 * lanes) for n in starts)
+            return [pair.cast("int16").view("int32") for pair in pairs]
         return [
             v.load(address + n * DOT_BYTES, self.sums, lanes, None if count is None else count - n)
             for n in range(0, self.width, lanes)
@@ -245,7 +253,7 @@ def divide(
 
     `input_bytes` is what all rows read, each byte counted once.
     """
-    height, step_bytes = code.height, code.vectors * isa.lanes * DOT_BYTES
+    height, step_bytes = code.height, code.step_bytes(isa)
     rows = sizes[-1] if sizes else 1
     row_cycles = code.vectors * (steps / 2 + code.epilogue.cycles * isa.lanes)
     panel_bytes = steps * step_bytes

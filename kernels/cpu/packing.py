@@ -33,6 +33,11 @@ def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int | None) 
     return words.swapaxes(1, 2)
 
 
+def narrowed(panels: Array) -> Array:
+    """Panels for int16 inputs, whose sums start at 0, with a byte for each weight again."""
+    return np.ascontiguousarray(panels).view(np.int16).astype(np.int8).view(np.int32)
+
+
 def join_groups(weights: Array, groups: int, lanes: int) -> Array:
     """(outputs, inputs, taps) to (groups, outputs, taps, inputs), for fewer and wider groups.
 
