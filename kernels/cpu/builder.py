@@ -135,9 +135,13 @@ class Builder:
                 self._copy_bytes(address, staged, count * bytes_of(x.dtype))
 
     def _copy_bytes(self, target: Value, source: Value, count: Value) -> None:
-        ends = (self.pointer(address, ir.IntType(8)) for address in (target, source))
-        size, volatile = count.maximum(0).raw, ir.IntType(1)(0)
-        call(self.b, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *ends, size, volatile)
+        """A call of `memcpy` would cost more than so few bytes, and spill every register."""
+        end = count.maximum(0)
+        words = end & -abi.WORD
+        with self.loop(0, words, abi.WORD) as at:
+            self.store(target + at, self.load(source + at))
+        with self.loop(words, end) as at:
+            self.store(target + at, self.load(source + at, "uint8"))
 
     def prefetch(self, address: Value) -> None:
         """Ask for a line in the second-level cache. Any address is safe."""

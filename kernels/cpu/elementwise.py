@@ -17,6 +17,7 @@ from relayq.runtime.views import View, merge_axes
 @dataclass(frozen=True)
 class ElementwiseCode:
     epilogue: Epilogue
+    ragged: bool = True
 
     def emit(self, v: Builder) -> None:
         piece = v.arguments(Grid).piece(v)
@@ -28,7 +29,8 @@ class ElementwiseCode:
         def produce(piece: Piece, target: Strided | None) -> None:
             out = writer.aimed_at(target)
             with v.loop(piece.first_row, piece.end_row) as row:
-                for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
+                columns = sweep(v, piece.first_column, piece.end_column, self.ragged)
+                for column, vectors, count in columns:
                     out.store([[unused] * vectors], piece.outer, [row], column, count)
 
         return produce

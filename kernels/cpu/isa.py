@@ -121,6 +121,7 @@ class Avx2(Isa):
     lanes = 8
     masked_bytes = 4
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 6}
+    byte_tiles: ClassVar[Tiles] = {1: 8, 2: 4}
     bytes_cost: ClassVar[float] = 4
     has_small_dot = True
     depthwise_weights = "int16"

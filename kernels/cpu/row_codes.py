@@ -36,6 +36,7 @@ class Blocks(NamedTuple):
 @dataclass(frozen=True)
 class QuantizeRowsCode:
     producer: RowwiseCode | ElementwiseCode | None
+    ragged: bool  # in a short row, such as a pixel, masks would be most of the work
 
     def emit(self, v: Builder) -> None:
         piece, blocks = v.arguments(Grid).piece(v), v.arguments(Blocks)
@@ -51,18 +52,17 @@ class QuantizeRowsCode:
                 floats = Strided(start, 0, 0, 0, row_bytes)
                 produce(block, floats)
             assert floats is not None
-            _quantize(v, block, floats, *outputs)
+            _quantize(v, block, self.ragged, floats, *outputs)
 
 
-def _quantize(
-    v: Builder, block: Piece, floats: Strided, codes: Strided, scales: Strided, zeros: Strided
-) -> None:
+def _quantize(v: Builder, block: Piece, ragged: bool, floats: Strided, *outputs: Strided) -> None:
+    codes, scales, zeros = outputs
     m, lanes, outer, first = VectorMath(v), v.isa.lanes, block.outer, block.first_row
     size, rows = lanes * FLOAT, block.end_row - first
     ends, inverses = [v.scratch(lanes * size) for _ in range(2)], v.scratch(size)
     with v.loop(first, block.end_row) as index:
         row = Row(v, floats.at(outer, index), block.end_column)
-        for address, extreme in zip(ends, row.extremes_by_lane(), strict=True):
+        for address, extreme in zip(ends, row.extremes_by_lane(ragged), strict=True):
             v.store(address + (index - first) * size, extreme)
     low, high = (
         fold_each(
@@ -79,7 +79,7 @@ def _quantize(
         row, target = Row(v, floats.at(outer, index), block.end_column), codes.at(outer, index)
         inverse = v.load(inverses + (index - first) * FLOAT, "float32")
         zero_point = v.load(zeros.at(outer, index), "uint8")
-        for column, vectors, count in sweep(v, 0, row.length):
+        for column, vectors, count in sweep(v, 0, row.length, ragged):
             steps = concatenate(row.vectors(column, vectors, count)) * inverse
             v.store(target + column, m.round_small_to_bytes(steps, zero_point), count)
         with v.when(~(inverse > 0)), v.loop(0, row.length) as column:  # the row is not finite
@@ -105,11 +105,13 @@ class QuantizeRows(Kernel):
 
     def prepare(self) -> None:
         producer: RowwiseCode | ElementwiseCode | None = None
+        columns = (self.node if self.node.op is fused else self.node[0]).shape[-1]
+        ragged = not isinstance(columns, int) or columns % self.isa.lanes > 0
         if self.node.op is fused and self.anchor_inputs:
             producer = RowwiseCode.of(self.anchor, self.epilogue)
         elif self.node.op is fused:
-            producer = ElementwiseCode(self.epilogue)
-        self.code = QuantizeRowsCode(producer)
+            producer = ElementwiseCode(self.epilogue, ragged)
+        self.code = QuantizeRowsCode(producer, ragged)
 
     def writes(self, view: View) -> bool:
         return False

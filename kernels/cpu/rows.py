@@ -57,7 +57,7 @@ class Row(NamedTuple):
         low, high = (end.fold(Value.maximum).view("float32") for end in self.extremes_by_lane())
         return low, high
 
-    def extremes_by_lane(self) -> list[Value]:
+    def extremes_by_lane(self, ragged: bool = True) -> list[Value]:
         """As unsigned integers the most negative float is the greatest; as signed ones, the most
         positive. A NaN lies beyond the infinity of its sign.
         """
@@ -65,7 +65,7 @@ class Row(NamedTuple):
         ends = [
             Variable(v.constant(*start, v.isa.lanes)) for start in ((2**31, "uint32"), (0, "int32"))
         ]
-        for column, vectors, count in sweep(v, 0, self.length):
+        for column, vectors, count in sweep(v, 0, self.length, ragged):
             loaded = self.vectors(column, vectors, count)
             for end in ends:
                 bits = (x.view(end.value.dtype) for x in loaded)

@@ -11,17 +11,20 @@ UNROLL = 4
 Combine = Callable[[Value, Value], Value]
 
 
-def sweep(v: Builder, start: Index, stop: Value) -> Iterator[tuple[Value, int, Value | None]]:
+def sweep(
+    v: Builder, start: Index, stop: Value, ragged: bool = True
+) -> Iterator[tuple[Value, int, Value | None]]:
     """Runs its `for` body twice: in a loop over wide blocks, then in one over the rest.
 
-    It gives the first column, the number of vectors, and the `count` to load and store with.
+    It gives the first column, the number of vectors, and the `count` to load and store with. That
+    is left out for a row that is not `ragged`, but whole vectors.
     """
     lanes = v.isa.lanes
     end = stop - (stop - start) % (UNROLL * lanes)
     with v.loop(start, end, UNROLL * lanes) as column:
         yield column, UNROLL, None
     with v.loop(end, stop, lanes) as column:
-        yield column, 1, stop - column
+        yield column, 1, stop - column if ragged else None
 
 
 def load_vectors(
