@@ -21,9 +21,9 @@ _COSTS = {
     STATIC_INT16: (1.7, 4.0),
     FLOAT32: (3.2, 8.0),
 }
-_ROW = 300.0  # finding one row's scale
+_ROW, _ROW_RESULT = 550.0, 4.0  # finding one row's scale, and undoing it in one result
 # A depthwise layer shares no input among its products, so loads bound it, in every format.
-_DEPTHWISE = {"uint8": 4.0, "int16": 4.5, "float32": 6.0}
+_DEPTHWISE = {"uint8": 4.0, "int16": 4.5, "float32": 5.0}
 _FLOAT_WEIGHT = 10.0  # three more bytes to fetch, and to keep in the file
 _VALUE, _KERNEL, _COMPILE = 10.0, 2e4, 1e8
 
@@ -43,6 +43,7 @@ def layer_cost(nodes: Iterable[Node], input: Format, sizes: Sizes) -> float:
         total += values * value
         if input == ROW_UINT8 and node.op in (ops.conv, ops.dense):
             total += _ROW * values / max(count(x.shape[channel_axis(node)], sizes), 1)
+            total += _ROW_RESULT * count(node.tensor.size, sizes)
     return total
 
 
