@@ -50,7 +50,7 @@ def test_a_deep_layer_keeps_the_bounds_that_make_its_sums_fit(tmp_path):
     text = "g (float[2, 4096] x) => (float[2, 4] y) { y = MatMul(x, w) }"
     mod, params = relayq.frontend.from_onnx(parse_onnx(text, w=np.sign(normal(4096, 4))))
     feeds = qdq.samples(2, 4096)
-    qmod = relayq.quantize(mod, params, feeds, nbit_input=16)
+    qmod = relayq.quantize(mod, params, feeds, nbit_input=16, calibrate_mode="max")
     path, loud = exported(qmod, tmp_path), {"x": feeds[0]["x"] * 100}
     back, _ = relayq.frontend.from_onnx(path)
     assert [row.precision for row in relayq.layers(back)] == ["int16"]

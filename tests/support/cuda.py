@@ -5,6 +5,7 @@ import pytest
 
 import relayq
 from relayq import ops
+from relayq.backend import guarded
 from relayq.ir import const
 from relayq.ops import qnn
 from support.kernels import draw, module_of, var, weights_for
@@ -46,8 +47,9 @@ def assert_same(expected, actual, tolerance=0):
 
 def program_of(model, feed):
     """The one program of a model that runs wholly on the device, without running it."""
-    assert model._run.is_native
-    [stage] = model._run.native.values()
+    run = model._run._run if isinstance(model._run, guarded._Guarded) else model._run
+    assert run.is_native
+    [stage] = run.native.values()
     return stage.plan([feed[x.name] for x in model.inputs], {}).program
 
 
