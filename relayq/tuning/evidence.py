@@ -7,10 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from relayq.ir import Array, Function, Node
+from relayq.ir import Array, Function, Node, walk
 from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.dataset import peak_of
 from relayq.passes.quantization.profiling.profile import Profile, Sample, tensor_keys
+from relayq.passes.quantization.traits import has_rows
 from relayq.tuning.constants import CORRUPT_RATIO, TELLING_SHARE
 from relayq.tuning.diagnosis import report_corrupt
 from relayq.tuning.judged import judged_tensors
@@ -62,6 +64,22 @@ def unseen_tensors(evidence: Evidence, function: Function) -> set[Node]:
             still.add(node)
     blank = {node for node, values in seen.items() if values.low >= values.high}
     return {node for node in still | blank if node not in seen or not seen[node].pinned}
+
+
+def gating_layers(function: Function) -> list[Node]:
+    """Layers with one row to a sample that steer layers with many, as in squeeze-and-excite.
+
+    A few dozen rows do not show a channel that fires rarely, and to clip it ruins a whole map.
+    """
+
+    def is_one_row(layer: Node) -> bool:
+        sizes = list(layer.inputs[0].shape)
+        del sizes[channel_axis(layer)]
+        return all(size == 1 for size in sizes[1:])
+
+    layers = list(filter(has_rows, function.nodes))
+    steering = set(walk([layer for layer in layers if not is_one_row(layer)]))
+    return [layer for layer in layers if layer in steering and is_one_row(layer)]
 
 
 def _never_varied(arrays: list[Array]) -> bool:

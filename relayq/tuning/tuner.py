@@ -37,7 +37,7 @@ from relayq.tuning.constants import (
     RUINED_DB,
 )
 from relayq.tuning.diagnosis import report_ruin, report_unmeasured, warn
-from relayq.tuning.evidence import unseen_tensors, weigh
+from relayq.tuning.evidence import gating_layers, unseen_tensors, weigh
 from relayq.tuning.fallback import with_bounds
 from relayq.tuning.goals import Goal, SqnrGoal, Verdict
 from relayq.tuning.methods.balancing import best_balances, rescaled_statistics
@@ -131,9 +131,10 @@ class _Tuner:
         config, recipe = self._config, self._ladders.first_recipe()
         if config.calibrate_mode != "auto":
             return recipe
-        unseen = unseen_tensors(self._evidence, self._builder.mod.main)
-        blind = [x for x in self._builder.mod.main.nodes if is_layer(x) and x.inputs[0] in unseen]
-        recipe = _at_run_time(recipe, self._ladders, blind, _UNSEEN)
+        function = self._builder.mod.main
+        unseen = unseen_tensors(self._evidence, function)
+        blind = [x for x in function.nodes if is_layer(x) and x.inputs[0] in unseen]
+        recipe = _at_run_time(recipe, self._ladders, blind + gating_layers(function), _UNSEEN)
         return recipe.with_method(BIAS_CORRECTION, recipe.layers if config.bias_correction else ())
 
     def _with_methods(self, recipe: Recipe) -> Trial:
