@@ -13,7 +13,7 @@ from relayq.passes.simplification import FoldConstant
 from relayq.tuning import costs
 from relayq.tuning.constants import CHECK_WORK, FEWEST_CHECKS, MOST_CHECKS, SEARCH_WORK
 from relayq.tuning.evidence import Evidence
-from relayq.tuning.judged import behind_outputs, judged_tensors, marked_counterparts
+from relayq.tuning.judged import behind_outputs, judged_labels, judged_tensors, marked_counterparts
 from relayq.tuning.noise import Noise, Signal, decibels, measure, pooled
 from relayq.tuning.running import compiled
 
@@ -27,6 +27,7 @@ class Checker:
     def __init__(self, function: Function, evidence: Evidence, config: QConfig) -> None:
         self._config, self._function = config, function
         self.judged = judged_tensors(function)
+        self.labels = judged_labels(function, self.judged)
         every = evidence.samples
         self.signals = [
             Signal(tensor, (sample.results[index] for sample in every))

@@ -25,6 +25,8 @@ SURPRISE_DB = 6.0
 CORRUPT_RATIO = 16.0
 # Held-out samples count as seen by the ranges if they are at least this share of the data.
 TELLING_SHARE = 0.1
+# With fewer samples, or fewer values in a tensor, clipping fresh data can outweigh rounding it.
+SCANT_SAMPLES, SCANT_VALUES = 32, 1 << 14
 # Less of the multiply-adds in integers than this, for accuracy's sake, gets a warning.
 LEAST_INTEGER_SHARE = 0.9
 

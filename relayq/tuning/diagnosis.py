@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from relayq.errors import AccuracyWarning, listed
-from relayq.ir import Array, Node
+from relayq.ir import Array
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.dataset import Peak
 from relayq.passes.quantization.profiling.profile import SAMPLE_BYTES, Sample
@@ -43,9 +43,9 @@ def _is_whole_dataset(sample: Sample) -> bool:
     return batches == {1} and 2 * sum(x.nbytes for part in sample for x in part) <= SAMPLE_BYTES
 
 
-def report_unmeasured(outputs: Sequence[Node]) -> None:
+def report_unmeasured(outputs: Sequence[str]) -> None:
     warn(
-        f"the accuracy of {listed(node.label for node in outputs)} could not be checked, because "
+        f"the accuracy of {listed(outputs)} could not be checked, because "
         "the data decides its size, which was never the float model's: judge it yourself, give "
         "quantize a metric, or keep the layers that decide the size in float with skip=..."
     )
@@ -60,7 +60,7 @@ def report_corrupt(name: str, corrupt: Sequence[Peak], next_highest: Peak) -> No
     )
 
 
-def report_ruin(output: Node, sqnr_db: float, guilty: Sequence[str], config: QConfig) -> None:
+def report_ruin(output: str, sqnr_db: float, guilty: Sequence[str], config: QConfig) -> None:
     """`guilty` are the layers that make most of the noise, worst first."""
     shown = list(guilty[:_NAMES_SHOWN])
     cause = f"most of the error comes from the layers {', '.join(map(repr, shown))}"
@@ -69,7 +69,7 @@ def report_ruin(output: Node, sqnr_db: float, guilty: Sequence[str], config: QCo
         remedies.insert(0, "use calibrate_mode='auto', which gives them wider formats")
     remedies.append("ask for the accuracy that you need with min_sqnr_db=...")
     warn(
-        f"quantization leaves {output.label!r} at {sqnr_db:.0f} dB SQNR on the calibration data, "
+        f"quantization leaves {output!r} at {sqnr_db:.0f} dB SQNR on the calibration data, "
         f"far from the float model, and {cause if shown else 'no one layer is to blame'}: "
         f"{', or '.join(remedies)}"
     )

@@ -13,7 +13,7 @@ from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.dataset import peak_of
 from relayq.passes.quantization.profiling.profile import Profile, Sample, tensor_keys
 from relayq.passes.quantization.traits import has_rows
-from relayq.tuning.constants import CORRUPT_RATIO, TELLING_SHARE
+from relayq.tuning.constants import CORRUPT_RATIO, SCANT_SAMPLES, SCANT_VALUES, TELLING_SHARE
 from relayq.tuning.diagnosis import report_corrupt
 from relayq.tuning.judged import judged_tensors
 from relayq.tuning.observe import Observer
@@ -25,6 +25,8 @@ class Evidence:
     profile: Profile
     fitting: list[Sample]
     held_out: list[Sample]  # which no method is fitted on
+    # Where scant held-out samples have set the ranges too, what those would be without them.
+    narrower: Profile | None = None
 
     @property
     def samples(self) -> list[Sample]:
@@ -46,9 +48,18 @@ def weigh(profile: Profile, function: Function, config: QConfig) -> Evidence:
     count = len(samples)
     held = max(count // 4, min(count // 3, 8), count > 1)
     fitting, held_out = samples[held:], samples[:held]
-    if is_auto and held and (corrupt or held >= TELLING_SHARE * profile.count > 0):
-        profile = _observed_again(profile, function, fitting)
+    if held and (corrupt or held >= TELLING_SHARE * profile.count > 0):
+        if is_auto:
+            return Evidence(_observed_again(profile, function, fitting), fitting, held_out)
+        if _is_scant(profile) and config.calibrate_mode != "global_scale":
+            narrower = _observed_again(profile, function, fitting)
+            return Evidence(profile, fitting, held_out, narrower)
     return Evidence(profile, fitting, held_out)
+
+
+def _is_scant(profile: Profile) -> bool:
+    sizes = (seen.size for seen in profile.tensors.values())
+    return profile.count < SCANT_SAMPLES or min(sizes, default=0) < SCANT_VALUES
 
 
 def unseen_tensors(evidence: Evidence, function: Function) -> set[Node]:

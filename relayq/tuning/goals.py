@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from relayq.errors import Error
-from relayq.ir import IRModule, Node
+from relayq.ir import IRModule
 from relayq.tuning.constants import MARGIN_DB
 from relayq.tuning.noise import Noise, ratio_at
 
@@ -27,14 +27,14 @@ class Goal(Protocol):
 
 
 class SqnrGoal:
-    def __init__(self, sqnr_db: float, text: str, judged: Sequence[Node]) -> None:
-        self.text, self._judged = text, judged
+    def __init__(self, sqnr_db: float, text: str, labels: Sequence[str]) -> None:
+        self.text, self._labels = text, labels
         self._wanted_db = sqnr_db + MARGIN_DB
         self.allowed: float | None = ratio_at(self._wanted_db)
 
     def __call__(self, calibrated: IRModule, noise: Noise) -> Verdict:
         reached = noise.sqnr_db
-        where = f" at {self._judged[noise.worst_tensor].label!r}" if noise.ratios.size else ""
+        where = f" at {self._labels[noise.worst_tensor]!r}" if noise.ratios.size else ""
         return Verdict(reached >= self._wanted_db, reached, f"{reached:.1f} dB{where}")
 
 

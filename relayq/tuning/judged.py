@@ -57,6 +57,14 @@ def behind_outputs(function: Function, judged: list[Node]) -> dict[str, list[int
     return found
 
 
+def judged_labels(function: Function, judged: list[Node]) -> list[str]:
+    """For messages. A tensor that the source model does not name goes by its output's name."""
+    owners = {i: name for name, found in behind_outputs(function, judged).items() for i in found}
+    return [
+        owners.get(index, x.label) if "~" in x.label else x.label for index, x in enumerate(judged)
+    ]
+
+
 def _is_float(node: Node) -> bool:
     return isinstance(node.type, TensorType) and node.dtype.startswith("float")
 

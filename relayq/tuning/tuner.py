@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from tqdm import tqdm
 
 from relayq import ops
@@ -108,7 +109,8 @@ class _Tuner:
         if not trial.verdict.is_met and (config.calibrate_mode == "auto" or config.has_budget):
             trial = self._searched(trial)
         self._report(trial)
-        estimates = self._checker.estimates(trial.noise)
+        is_wary = config.min_sqnr_db is not None
+        estimates = self._checker.estimates((trial if is_wary else self._wary(trial)).noise)
         result = trial.calibrated.with_attrs(**{ACCURACY: tuple(estimates.items())})
         return with_bounds(result, self._plain, self._evidence) if config.adaptive else result
 
@@ -120,12 +122,12 @@ class _Tuner:
             if not checker.held_out:
                 raise Error("min_sqnr_db needs two different samples or more: one to check on")
             return SqnrGoal(
-                config.min_sqnr_db, f"min_sqnr_db={config.min_sqnr_db:g}", checker.judged
+                config.min_sqnr_db, f"min_sqnr_db={config.min_sqnr_db:g}", checker.labels
             )
         # Fewer bits, or integers throughout, are what the user asked for, as long as they work.
         is_coarse = not config.adaptive or min(config.nbit_input, config.nbit_weight) < 8
         wanted = RUINED_DB if is_coarse else DEFAULT_DB
-        return SqnrGoal(wanted, f"the goal of {wanted:g} dB", checker.judged)
+        return SqnrGoal(wanted, f"the goal of {wanted:g} dB", checker.labels)
 
     def _first_recipe(self) -> Recipe:
         config, recipe = self._config, self._ladders.first_recipe()
@@ -187,7 +189,17 @@ class _Tuner:
 
     def _checked(self, recipe: Recipe, builder: Builder) -> Trial:
         calibrated = builder.build(recipe)
-        return Trial(recipe, calibrated, self._checker.noise(calibrated), Verdict(False, 0, ""))
+        trial = Trial(recipe, calibrated, self._checker.noise(calibrated), Verdict(False, 0, ""))
+        return trial if self._config.min_sqnr_db is None else self._wary(trial)
+
+    def _wary(self, trial: Trial) -> Trial:
+        """With the clipping that a named mode's ranges spare the samples which set them."""
+        if self._evidence.narrower is None:
+            return trial
+        builder = Builder(self._builder.mod, self._evidence.narrower, (), self._config)
+        clipped = self._checker.noise(builder.build(trial.recipe))
+        ratios = np.maximum(trial.noise.ratios, clipped.ratios)
+        return trial._replace(noise=trial.noise._replace(ratios=ratios))
 
     def _searched(self, start: Trial) -> Trial:
         goal, checks = self._goal, self._checker.affordable
@@ -259,20 +271,20 @@ class _Tuner:
         return sum(node_macs(node, self._sizes) for node in nodes if node.op is not ops.attention)
 
     def _report(self, trial: Trial) -> None:
-        noise, judged = trial.noise, self._checker.judged
+        noise, labels = trial.noise, self._checker.labels
         varying = [
             n for n in noise.unmeasured if any(s.results[n].size for s in self._checker.samples)
         ]
         if varying and self._config.min_sqnr_db is not None:
             raise Error(
                 f"{self._goal.text} cannot be checked: the data decides the size of "
-                f"{judged[varying[0]].label!r}, which was never the float model's; give a metric"
+                f"{labels[varying[0]]!r}, which was never the float model's; give a metric"
             )
         if varying:
-            report_unmeasured([judged[index] for index in varying])
+            report_unmeasured([labels[index] for index in varying])
         if noise.sqnr_db < RUINED_DB:
             report_ruin(
-                judged[noise.worst_tensor], noise.sqnr_db, self._guilty(trial), self._config
+                labels[noise.worst_tensor], noise.sqnr_db, self._guilty(trial), self._config
             )
 
     def _guilty(self, trial: Trial) -> list[str]:
