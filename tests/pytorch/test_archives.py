@@ -16,6 +16,8 @@ from relayq.cli import main
 from relayq.frontend import from_pytorch
 from support.torch_models import assert_matches, nn, torch
 
+pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor")
+
 X = torch.arange(8.0).reshape(2, 4)
 PROGRAM, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
 CONSTANTS = "data/constants/model_constants_config.json"

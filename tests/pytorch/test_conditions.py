@@ -93,6 +93,12 @@ def test_a_branch_on_a_named_size_is_checked(body, expected):
     assert lengths(imported, body, [1, 2, 8, 9, 12, 5000]) == expected
 
 
+def test_operators_that_ask_for_strides_refuse_no_size():
+    module = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    imported = from_pytorch(module, torch.randn(2, 5, 8), dynamic_shapes=({0: "b", 1: "n"},))
+    assert_matches(imported, module, torch.randn(1, 1, 8))
+
+
 def test_a_branch_at_a_very_large_batch_leaves_it_dynamic_and_is_checked():
     module = function(lambda x: x * 2 if x.shape[0] > 5000 else x + 1)
     feeds = {n: [torch.ones(n)] for n in (1, 5000, 5001)}

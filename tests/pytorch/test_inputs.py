@@ -84,6 +84,11 @@ def test_the_batch_is_fixed_where_the_trace_would_not_hold_for_others(body):
     assert_matches(imported, body, x)
 
 
+def test_a_batch_of_one_that_the_module_fixes_stays_one():
+    module, x = function(lambda x: x.reshape(len(x), -1)), torch.randn(1, 3)
+    assert_matches(from_pytorch(module, x), module, x)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -78,6 +78,10 @@ CALLS = {
     "hamming_window": lambda x: x * torch.hamming_window(9) * torch.hann_window(9, periodic=False),
     "logcumsumexp": lambda x: (x * 100).logcumsumexp(-1),
     "logaddexp": lambda x: torch.logaddexp(x * 100, x.mT.reshape(x.shape) * 100),
+    "embedding bags": lambda x: torch.stack([
+        F.embedding_bag(INDEX[0] * 2, x[0, 0], torch.tensor([0, 2, 2]), mode=mode, padding_idx=pad)
+        for mode in ("sum", "mean", "max") for pad in (None, 0)
+    ]),
     "rotary embedding": rotated,
     "phase of a spectrum": lambda x: torch.complex(x, torch.zeros_like(x)).angle(),
 }  # fmt: skip
@@ -168,6 +172,11 @@ def test_arithmetic_on_sizes_is_pythons():
 def test_what_has_no_right_translation_is_refused(body, message):
     with pytest.raises(relayq.Error, match=message):
         from_pytorch(function(body), torch.randn(3, 4), dynamic_shapes={})
+
+
+def test_as_strided_of_an_example_that_is_a_view_is_refused():
+    with pytest.raises(relayq.Error, match="example of 'x' is a view"):
+        from_pytorch(function(lambda x: x.as_strided((2,), (1,), 1)), torch.randn(5)[1:])
 
 
 @pytest.fixture

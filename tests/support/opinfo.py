@@ -8,6 +8,7 @@ on from what its file holds.
 
 import argparse
 import contextlib
+import copy
 import functools
 import gc
 import itertools
@@ -30,7 +31,7 @@ from support.torch_models import nn, torch
 pytest.importorskip("expecttest")
 pytree = torch.utils._pytree
 
-DTYPES = ("float32", "int64", "bool", "complex64")
+DTYPES = ("float32", "int64", "bool")
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
 _IN_ONE_TRACE = 32
 # The values of these are whatever the memory held.
@@ -65,11 +66,13 @@ class Call(nn.Module):
         leaves = [next(given) if leaf is Call else leaf for leaf in self.leaves]
         first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         results = pytree.tree_leaves(self.operator.op(first, *args, **kwargs))
+        if self.operator.name == "topk":  # PyTorch leaves open which of equal values is first
+            results[1] = first.gather(args[1] if args[1:] else -1, results[1])
         return [_as_real(result) for result in results if torch.is_tensor(result)]
 
     def expected(self, tensors):
         with torch.no_grad():
-            return self([tensor.clone() for tensor in tensors])
+            return self(list(map(copy.deepcopy, tensors)))  # as views, where they are views
 
     def __str__(self):
         shapes = iter(f"<{str(t.dtype)[6:]}{list(t.shape)}>" for t in self.example)

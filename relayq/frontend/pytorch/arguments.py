@@ -29,6 +29,12 @@ class Arguments:
         self.paths = [path for path, _ in found]
         self.names = _input_names(self.paths)
         self.tensors = list(map(_as_example, self.names, (tensor for _, tensor in found)))
+        # The examples that lie otherwise in memory than their copies, and than a model's inputs.
+        self.views = [
+            name
+            for name, (_, tensor) in zip(self.names, found, strict=True)
+            if tensor.storage_offset() or not tensor.is_contiguous()
+        ]
         if not self.tensors:
             raise Error("example_inputs holds no tensor; pass what you would call the module with")
 

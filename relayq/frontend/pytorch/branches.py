@@ -29,6 +29,9 @@ def binding_guards(program: Any) -> list[tuple[Any, traceback.FrameSummary]]:
 
 
 def _asks_for_several(guard: Any) -> bool:
+    above_one = {s: sympy.Dummy(integer=True, positive=True) + 1 for s in guard.free_symbols}
+    if guard.xreplace(above_one) is sympy.true:
+        return True
     if not guard.is_Relational:
         return all(map(_asks_for_several, guard.args))
     test = guard.reversed if guard.lhs.is_number else guard

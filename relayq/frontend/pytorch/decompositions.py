@@ -153,6 +153,20 @@ _decomposes(
 )(_window(0.54, 0.46))
 
 
+@_decomposes(
+    *(
+        f"{name}.{kinds}"
+        for name in ("linspace", "logspace")
+        for kinds in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+    )
+)
+def _spaced(*args: Any, dtype: Any = None, **options: Any) -> Any:
+    """PyTorch's decomposition rounds integers otherwise than its kernel does."""
+    if dtype is not None and not dtype.is_floating_point:
+        raise Error("linspace and logspace between tensors give only floats: round those yourself")
+    return NotImplemented
+
+
 # Reductions
 
 
@@ -305,6 +319,37 @@ def _scatter_reduce(
 
 
 # Layers
+
+
+@_decomposes("_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    weight: Any,
+    indices: Any,
+    offsets: Any,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Any = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> Any:
+    """Without a loop over the bags. The three other results serve only the backward pass."""
+    starts = offsets[:-1] if include_last_offset else offsets
+    bags, count = starts.shape[0], indices.shape[0]
+    ones = torch.ones(bags, dtype=torch.int64)
+    bag = ones.new_zeros(count + 1).scatter_add(0, starts.long(), ones).cumsum(0)[:-1] - 1
+    # Rows that belong to no bag go to a spare one.
+    if include_last_offset:
+        bag = torch.where(torch.arange(count) < offsets[-1], bag, bags)
+    if padding_idx >= 0:
+        bag = torch.where(indices == padding_idx, bags, bag)
+    rows = weight.index_select(0, indices)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    pooled = rows.new_zeros(bags + 1, weight.shape[1]).scatter_reduce(
+        0, bag[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False
+    )
+    return pooled[:-1], *(offsets.new_zeros(0) for _ in range(3))
 
 
 def _average_pool(rank: int) -> Callable[..., Any]:

@@ -57,7 +57,10 @@ def _with_free_batch(flattened: Flattened) -> Imported:
             check_conditions(imported[0].main.conditions, {sizes.BATCH: example[0]})
             for batch in (example[0], *_BATCHES):
                 check_conditions(conditions, {sizes.BATCH: batch})
-            return _guarded(imported, conditions)
+            # A batch of one is traced as two, and the module may have fixed it at that.
+            pairs = zip(_inputs(imported), axes, strict=True)
+            if example[0] != 1 or all(node.shape[0] != 2 for node, entry in pairs if entry):
+                return _guarded(imported, conditions)
     return _trace(flattened, [{} for _ in tensors])[0]
 
 
@@ -76,6 +79,7 @@ def _trace(flattened: Flattened, axes: Sequence[sizes.Axes]) -> tuple[Imported, 
     with tracing():
         with explained(f"torch.export cannot trace {type(flattened.module).__name__}"):
             program = trace()
+        _require_plain_memory(program, flattened.arguments.views)
         idle = idle_guards(program, trace)
         imported = convert(program, flattened.arguments.names, axes, root=Flattened.ROOT)
         return imported, find_conditions(program, _inputs(imported), axes, idle=idle)
@@ -89,6 +93,14 @@ def _inputs(imported: Imported) -> list[Node]:
 def _guarded(imported: Imported, conditions: Sequence[Condition]) -> Imported:
     mod, params = imported
     return mod.with_main(mod.main.with_conditions([*conditions, *mod.main.conditions])), params
+
+
+def _require_plain_memory(program: Any, views: Sequence[str]) -> None:
+    if views and any("as_strided" in str(node.target) for node in program.graph.nodes):
+        raise Error(
+            f"the module uses as_strided, and the example of {views[0]!r} is a view, whose layout "
+            "a built model cannot see: pass a contiguous copy"
+        )
 
 
 def _require_traceable(module: Any) -> None:

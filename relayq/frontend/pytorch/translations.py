@@ -133,6 +133,18 @@ def _quantize(
     return onnx.Clip(codes, _scalar(quant_min, dtype), _scalar(quant_max, dtype))
 
 
+def _batch_norm(
+    data: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
+) -> Any:
+    """In evaluation, the two statistics that follow the result are empty."""
+    weight, bias = (
+        onnx.Expand(_scalar(neutral, mean.dtype), onnx.Shape(mean)) if given is None else given
+        for given, neutral in ((weight, 1), (bias, 0))
+    )
+    result = onnx.BatchNormalization(data, weight, bias, mean, variance, epsilon=eps)
+    return result, *(onnx.Slice(mean, [0], [0]) for _ in range(2))
+
+
 def _isinf(data: Any) -> Any:
     if not data.dtype.is_floating_point():
         return onnx.Expand(_scalar(False, onnx_ir.DataType.BOOL), onnx.Shape(data))
@@ -140,6 +152,7 @@ def _isinf(data: Any) -> Any:
 
 
 TRANSLATIONS = {
+    "aten::_native_batch_norm_legit_no_training": _batch_norm,
     "aten::isinf": _isinf,
     "aten::linear": _linear,
     "aten::rnn_relu.input": _rnn("Relu"),
