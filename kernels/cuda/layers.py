@@ -106,8 +106,8 @@ class _Layer(Kernel):
         rows[..., : self._channels] = weights.reshape(*weights.shape[:2], taps).swapaxes(1, 2)
         depth = taps * self._tap_bytes
         # The two weights that meet a word of int16 codes are the low half of their own word.
-        words = rows.view(f"u{WORD * weights.itemsize // self._itemsize}").astype(np.uint32)
-        words = words.view(np.int32).reshape(self._groups, self._columns, depth // WORD)
+        bits = rows.view(f"u{WORD * weights.itemsize // self._itemsize}").astype(np.uint32)
+        words = bits.view(np.int32).reshape(self._groups, self._columns, depth // WORD)
         sums = rows.sum((1, 2), np.int64) if self._zero_point else np.zeros(len(rows), np.int64)
         starts = (-self._zero_point * sums).astype(np.int32)
         if isinstance(self.code, NarrowCode):

@@ -58,6 +58,20 @@ def test_a_deep_layer_keeps_the_bounds_that_make_its_sums_fit(tmp_path):
     assert qdq.agreement(qmod, path, [loud]) >= CLOSE_DB
 
 
+def test_openvino_keeps_the_strides_of_a_pointwise_int16_convolution(tmp_path):
+    text = """g (float[n, 8, h, w] x) => (float[n, a, b, 16] y) {
+        c = Conv <strides = [2, 2]> (x, weight, bias)
+        y = Transpose <perm = [0, 2, 3, 1]> (c)
+    }"""
+    model, feeds = (
+        parse_onnx(text, weight=normal(16, 8, 1, 1), bias=normal(16)),
+        qdq.samples(2, 8, 6, 6),
+    )
+    qmod = relayq.quantize(*relayq.frontend.from_onnx(model), feeds, nbit_input=16)
+    theirs, _ = qdq.compile_with_openvino(exported(qmod, tmp_path))
+    assert least_sqnr(qmod, theirs, feeds[0]) >= CLOSE_DB
+
+
 def test_only_a_file_with_int16_needs_the_later_opset(tmp_path):
     narrow = relayq.quantize(*formats.network(), formats.FEEDS, calibrate_mode="max")
     for qmod, opset in (narrow, 19), (formats.quantized("int16"), 21):

@@ -58,8 +58,9 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
         tensor = _swapped(w, layer.inputs[1]) if transposed else w.tensor(layer.inputs[1])
         if scale is None:
             return tensor
-        if layer.op is qnn.dense and layer.inputs[0].dtype == "int16":
-            # Beside 8-bit weights, runtimes would round this input again, to 8 bits.
+        if layer.inputs[0].dtype == "int16":
+            # Given 8-bit weights, ONNX Runtime rounds a MatMul's input again, to 8 bits, and
+            # OpenVINO can drop the strides and padding of a 1x1 convolution.
             return codes.stored(w, *weights.widened(w, tensor), scale, int(transposed))
         # OpenVINO misreads the uint8 weights of a transposed convolution.
         widen = layer.op is qnn.conv_transpose
