@@ -106,13 +106,17 @@ class _Tuner:
         self._advance(0.2)
         trial = trial._replace(verdict=self._goal(trial.calibrated, trial.noise))
         if not trial.verdict.is_met and (config.calibrate_mode == "auto" or config.has_budget):
+            if self._ladders.allows_wide and not (config.adaptive or config.has_budget):
+                # Bytes ruin this integer core. As it must pay for int16, it may as well be right.
+                self._goal = self._sqnr_goal(has_int16=True)
+                trial = trial._replace(verdict=self._goal(trial.calibrated, trial.noise))
             trial = self._searched(trial)
         self._report(trial)
         estimates = self._checker.estimates(trial.noise)
         result = trial.calibrated.with_attrs(**{ACCURACY: tuple(estimates.items())})
         return with_bounds(result, self._plain, self._evidence) if config.adaptive else result
 
-    def _sqnr_goal(self) -> Goal:
+    def _sqnr_goal(self, has_int16: bool = False) -> Goal:
         config, checker = self._config, self._checker
         if config.min_sqnr_db is not None:
             if not checker.judged:
@@ -123,7 +127,9 @@ class _Tuner:
                 config.min_sqnr_db, f"min_sqnr_db={config.min_sqnr_db:g}", checker.judged
             )
         # Fewer bits, or integers throughout, are what the user asked for, as long as they work.
-        is_coarse = not config.adaptive or min(config.nbit_input, config.nbit_weight) < 8
+        is_coarse = (
+            not (config.adaptive or has_int16) or min(config.nbit_input, config.nbit_weight) < 8
+        )
         wanted = RUINED_DB if is_coarse else DEFAULT_DB
         return SqnrGoal(wanted, f"the goal of {wanted:g} dB", checker.judged)
 

@@ -21,6 +21,7 @@ from relayq.passes.quantization.annotation.selection import fixed_precisions, sk
 from relayq.passes.quantization.attributes import NO_WEIGHTS
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import Layer, choice_name, find_layers, nested_nodes
+from relayq.passes.quantization.realization.integer_steps import has_integer_steps
 from relayq.passes.quantization.recipe import Choice, Recipe
 
 _UNBOUND = f"{NO_WEIGHTS} If one is its weights, pass them in params, or run BindParams first."
@@ -34,6 +35,13 @@ class Ladders:
         self._function, self._config = function, config
         self._skipped = skipped_nodes(function, config)
         self._fixed = fixed_precisions(function, config)
+        is_integral = config.partition_conversions == "fully_integral"
+        is_free = config.calibrate_mode == "auto" and not (
+            config.power2_weights or config.power2_activations
+        )
+        self.allows_wide = config.adaptive or (
+            is_integral and is_free and has_integer_steps(function)
+        )
         self.rungs: dict[str, tuple[Format, ...]] = {}
         self._reasons: dict[str, str] = {}
         self._layers = find_layers(function)
@@ -81,7 +89,7 @@ class Ladders:
             lacking = _NESTED if is_nested else f"There is no int16 form of {layer.kind}."
             rungs, why = wide, why if wide else lacking
         else:
-            rungs = bytes_ + wide * (config.adaptive and precision is None)
+            rungs = bytes_ + wide * (self.allows_wide and precision is None)
             why = why if rungs else _NESTED
         is_bound = rungs and (precision or config.partition_conversions == "fully_integral")
         return (*rungs, *[FLOAT32] * (not is_bound)), why

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node, Role, TensorType, substitute, variable, walk
 from relayq.ops import qnn
+from relayq.passes.quantization.realization.integer_steps import with_integer_steps
 
 
 def partition_conversions(mod: IRModule, fully_integral: bool) -> IRModule:
     """Add the three functions that, chained, compute what `main` does."""
+    if fully_integral and any(x.op is qnn.quantize and x.dtype == "int16" for x in mod.main.nodes):
+        mod = mod.with_main(with_integer_steps(mod.main))
     main = mod.main
     params = set(main.params)
     quantized = [n for n in main.nodes if n.op is qnn.quantize and n.inputs[0] in params]
