@@ -27,7 +27,7 @@ class Bounds(NamedTuple):
     high: float
     rms: float  # of every `step`-th value of a sample
     step: int
-    count: int  # of those values in the shortest sample; fewer are more often loud by chance
+    fewest: int  # of those values in the shortest sample; fewer are more often loud by chance
 
 
 def bounds_of(mod: IRModule) -> list[Bounds]:
@@ -38,7 +38,10 @@ def bounds_of(mod: IRModule) -> list[Bounds]:
 
 
 def with_range_check(function: Function, bounds: Sequence[Bounds]) -> Function:
-    """With one more output: for each sample, which bounds it breaks, counted from 1, or 0."""
+    """With a new first output: for each sample, which bounds it breaks, counted from 1, or 0.
+
+    So it runs first, and leaves the inputs in cache for the model.
+    """
     params = {param.label: param for param in function.params}
     broken = const(0)
     for number, each in enumerate(bounds, 1):
@@ -46,7 +49,7 @@ def with_range_check(function: Function, bounds: Sequence[Bounds]) -> Function:
             broken = ops.where(_is_beyond(params[each.input], each), const(number), broken)
         except Error as problem:
             raise Error(f"the bounds of the input {each.input!r} do not fit: {problem}") from None
-    outputs, names = (*function.outputs, _named(broken)), (*function.output_names, CHECK)
+    outputs, names = (_named(broken), *function.outputs), (CHECK, *function.output_names)
     return Function(function.params, outputs, names, function.conditions)
 
 
@@ -70,8 +73,8 @@ def _is_beyond(x: Node, bounds: Bounds) -> Node:
     some = ops.strided_slice(rows, begin=[0, 0], shape=[samples, count], steps=[1, bounds.step])
     scaled = (_named(some) - centre) * (1 / (bounds.rms * unit))
     squares = _named(scaled * scaled)
-    is_loud = _is_between(bounds.count, _named(ops.reduce_sum(squares, axes=[1])), HUGE)
-    if count != bounds.count:
+    is_loud = _is_between(bounds.fewest, _named(ops.reduce_sum(squares, axes=[1])), HUGE)
+    if count != bounds.fewest:
         is_loud = ops.bitwise_and(
             is_loud, _is_between(1, _named(ops.mean(squares, axes=[1])), HUGE)
         )

@@ -36,7 +36,7 @@ class _Guarded:
         self, arrays: Sequence[Array], *, times: list[StepTime] | None = None
     ) -> list[Array]:
         outputs = self._run(arrays, times=times)
-        broken = outputs.pop()
+        broken = outputs.pop(0)
         if not np.count_nonzero(broken):
             return outputs
         warnings.warn(

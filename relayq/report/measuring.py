@@ -37,7 +37,7 @@ def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: An
     exact_side = [*reference.outputs, *(x for watch in distinct for x in watch.exact_side)]
     quantized_side = [y for _, y in ends] + [w.probe.accumulated for w in distinct if w.probe]
     bounds = bounds_of(qmod)
-    checks = with_range_check(quantized, bounds).outputs[-1:] if bounds else ()
+    checks = with_range_check(quantized, bounds).outputs[:1] if bounds else ()
     run_exact = _Taps(reference.params, exact_side)
     run_quantized = _Taps(quantized.params, [*quantized_side, *checks])
     signature = BatchSignature(reference)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -73,9 +74,9 @@ class Verdict:
         return parts
 
     def _formats(self) -> str:
-        kinds = [row.precision for row in self.layers]
+        counts = Counter(row.precision for row in self.layers)
         parts = [
-            f"{share:.1%} {kind} ({kinds.count(kind)} layer{'s' * (kinds.count(kind) != 1)})"
+            f"{share_text(share)} {kind} ({counts[kind]} layer{'s' * (counts[kind] != 1)})"
             for kind, share in self.shares.items()
         ]
         return f"Multiply-adds: {', '.join(parts) or 'none'}."
@@ -84,4 +85,4 @@ class Verdict:
         wide = [row for row in self.layers if row.precision != "int8" and row.macs]
         total = sum(row.macs for row in self.layers)
         largest = sorted(wide, key=lambda row: -row.macs)[:SHOWN]
-        return [f"{row.name} ({row.precision}, {row.macs / total:.1%})" for row in largest]
+        return [f"{x.name} ({x.precision}, {share_text(x.macs / total)})" for x in largest]

@@ -18,6 +18,8 @@ from relayq.tuning.evidence import Evidence
 
 # A tenth past the range clips too little to matter. Two fifths do, however long the data's tail.
 _SLACK, _MOST_SLACK = 1.1, 1.4
+# Twice a peak of this share of its limit is well past it.
+_LEVEL_SHARE = 0.65
 # About this many values of a sample give its energy to a few percent.
 _ENERGY_VALUES = 1024
 # Columns get bounds of their own if one varies this much less than the whole, over enough rows.
@@ -53,7 +55,7 @@ def measure(
     param: Node, samples: Sequence[Array], by_sample: bool, seen: Statistics | None
 ) -> Bounds | None:
     """None for an input that stood still. `seen` covers the data that `samples` were drawn from."""
-    values = np.concatenate([x.ravel() for x in samples] or [[]])
+    values = np.concatenate([x.ravel() for x in samples] or [np.zeros(0)])
     ordinary = values[np.abs(values) < HUGE]
     is_still = len(samples) > 1 and all(np.array_equal(x, samples[0]) for x in samples)
     if is_still or not ordinary.size or not 1 / HUGE < ordinary.std(dtype=np.float64) < HUGE**0.5:
@@ -86,7 +88,9 @@ def measure(
         limits = np.maximum(limits, tops * _SLACK * [*wider, wider.max()])
     below, above, rms = limits.tolist()
     # The energy of a mask says only how much of it is set.
-    if has_masks or not rms or np.isin(ordinary, ends).all():
+    # Where peaks keep close to one level, as in pictures, they show a louder input by themselves.
+    has_level_peaks = (medians[:2] > _LEVEL_SHARE * limits[:2]).any()
+    if has_level_peaks or has_masks or not rms or np.isin(ordinary, ends).all():
         rms = math.inf
     return Bounds(
         param.label, by_sample, centres, gains, -below, above, rms, step, -(-shortest // step)

@@ -40,7 +40,7 @@ def test_the_table_has_every_layer_and_nothing_that_steers_a_terminal(report):
     text = str(report)
     assert "\x1b" not in text
     verdict, _, layers, reasons = text.split("\n\n")
-    assert "75.0% int8 (3 layers), 25.0% float32 (1 layer)" in verdict
+    assert "75.00% int8 (3 layers), 25.00% float32 (1 layer)" in verdict
     for row, line in zip(report.layers, layers.splitlines()[1:], strict=True):
         *_, so_far, mark = line.split()
         assert so_far == f"{row.accumulated_sqnr_db:.1f}"
@@ -56,7 +56,7 @@ def test_the_verdict_comes_first_and_counts_int16_as_integer():
     ((name, estimate),) = relayq.accuracy(qmod).items()
     for text in str(report), report._repr_html_().partition("<h2>")[0]:
         assert f"{name}: an estimated {estimate:.1f} dB" in text
-        assert "100.0% int16 (4 layers)" in text
+        assert "100% int16 (4 layers)" in text
         assert "Largest errors of their own" in text
         assert "far beyond the calibrated range: 1." in text
     assert str(report).startswith(name)

@@ -88,7 +88,7 @@ def test_inspect(cli, digits):
         assert shown["weight_scale"] == row.weight_scale.tolist()
         scale = [f"{row.input_scale:.4g}", str(row.input_zero_point)] if row.input_scale else None
         assert lines[row.name][2:6] == ["int8", f"{row.macs:,}", *(scale or ["at", "run"])]
-    assert f"100.0% float32 ({len(rows)} layers)" in cli("inspect float.onnx")
+    assert f"100% float32 ({len(rows)} layers)" in cli("inspect float.onnx")
 
 
 @pytest.mark.parametrize("skip", [[], ["words"]])

@@ -78,13 +78,9 @@ class Entry:
         v.leave_if(room < self.planned.workspace_bytes, Status.SMALL_WORKSPACE)
         workspace = v.get(memory, _Memory.WORKSPACE)
         check = workspace + round_up(self.image.program.arena_bytes)
-        addresses = [
-            v.constant(0),
-            workspace,
-            *tensors,
-            *[check] * self.planned.checks_range,
-            weights,
-        ]
+        addresses = [v.constant(0), workspace, *tensors, weights]
+        if self.planned.checks_range:
+            addresses.insert(abi.ARENA_REGION + 1 + len(self.image.program.inputs), check)
         bases = v.scratch(len(addresses) * WORD)
         for region, address in enumerate(addresses):
             v.store(bases + region * WORD, address)

@@ -30,16 +30,16 @@ _REMEDY = (
 class Planned(NamedTuple):
     program: Program
     codes: dict[str, Code]  # those that its steps use, by symbol
-    checks_range: bool = False  # the last output is a range check's, and ends the workspace
+    checks_range: bool = False  # the first output is a range check's, and ends the workspace
 
     @property
     def outputs(self) -> tuple[TensorType, ...]:
         """Those that the caller gets."""
-        return self.program.outputs[: len(self.program.outputs) - self.checks_range]
+        return self.program.outputs[self.checks_range :]
 
     @property
     def check_bytes(self) -> int:
-        return fixed([self.program.outputs[-1].size])[0] * 4 if self.checks_range else 0
+        return fixed([self.program.outputs[0].size])[0] * 4 if self.checks_range else 0
 
     @property
     def workspace_bytes(self) -> int:
