@@ -84,6 +84,20 @@ def test_a_file_of_version_1_still_gives_its_results(target):
     np.testing.assert_array_equal(model(expected["input"]), np.float32(expected["output"]))
 
 
+@pytest.mark.parametrize("target", ["reference", "cpu", "cpu:generic"])
+def test_a_file_of_version_2_still_gives_its_results(target):
+    """It has a recipe, estimates, an int16 layer and a fallback."""
+    expected = json.loads((FIXTURES / "version2.json").read_text())
+    qmod = relayq.load(FIXTURES / "version2.rq")
+    assert relayq.accuracy(qmod) == expected["accuracy"]
+    assert [row.precision for row in relayq.layers(qmod)] == ["int8", "int16"]
+    assert "'second' in precision" in relayq.layers(qmod)[1].reason
+    model, x = relayq.build(qmod, target=target), np.float32(expected["input"])
+    np.testing.assert_array_equal(model(x), np.float32(expected["output"]))
+    with pytest.warns(relayq.PerformanceWarning, match="far beyond"):
+        np.testing.assert_allclose(model(10 * x), expected["output at ten times"], atol=1e-3)
+
+
 def test_a_flipped_bit_or_a_truncation_is_noticed_at_every_byte(path):
     x = relayq.var("x", shape=(9,))
     relayq.save(relayq.IRModule.from_expr(x + np.arange(9)), path)

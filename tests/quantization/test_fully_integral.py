@@ -64,6 +64,7 @@ def test_hard_swish_and_squeeze_and_excite(swish, gate, mode):
     assert sqnr_db(relayq.build(mod, params)(x), relayq.build(qmod)(x)) > 25
 
 
+@pytest.mark.slow
 def test_a_loud_channel_takes_int16_and_still_no_float():
     mod, params = relayq.frontend.from_onnx(network(SWISHES["operator"], GATES["operator"], 400))
     data, x = np.split(normal(48, 3, 8, 8), [32])
