@@ -194,3 +194,16 @@ def test_without_a_gpu_the_error_says_what_is_missing():
 
 def test_numbas_switch_needs_no_gpu():
     assert run_python("-c", BUILD, NUMBA_ENABLE_CUDASIM=1) == "[1. 4. 9.]\n"
+
+
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_a_sample_far_beyond_the_calibrated_range_takes_the_fallback(gpu, place):
+    rng = np.random.default_rng(0)
+    mod = module_of(ops.dense(var("x", (2, 16)), const(draw(rng, (4, 16)))))
+    qmod = relayq.quantize(mod, None, draw(rng, (32, 16)))
+    x = draw(rng, (2, 16)) * np.float32([[1], [20]])
+    model = relayq.build(qmod, target="cuda")
+    with pytest.warns(relayq.PerformanceWarning, match="far beyond"):
+        result = model(x if place == "host" else DeviceInput(gpu, x))
+    assert model._run.is_native
+    assert sqnr_db(relayq.build(mod)(x), result) > 30
