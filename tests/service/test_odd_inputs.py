@@ -87,11 +87,12 @@ def test_int16_attention_hides_no_such_value_and_spoils_no_other_head(value, tar
 def test_a_static_scale_takes_nan_as_zero_and_infinity_as_the_end_of_its_range(target):
     with guard_pages():
         model = relayq.build(quantized_digits(), target=target)
+    clipping = relayq.build(relayq.IRModule.from_expr(quantized_digits().main), target=target)
     clean = digits_data()["images"][:3]
     for odd, meant in ((np.nan, 0), (np.inf, 1e6), (-np.inf, -1e6)):
         x, y = clean.copy(), clean.copy()
         x[1, ..., 4], y[1, ..., 4] = odd, meant
-        np.testing.assert_array_equal(model(x), model(y))
+        np.testing.assert_array_equal(model(x), clipping(y))
         assert np.isfinite(model(x)).all()
     assert model(clean[:0]).shape == (0, 10)
 
