@@ -58,18 +58,23 @@ def test_a_deep_layer_keeps_the_bounds_that_make_its_sums_fit(tmp_path):
     assert qdq.agreement(qmod, path, [loud]) >= CLOSE_DB
 
 
-def test_openvino_keeps_the_strides_of_a_pointwise_int16_convolution(tmp_path):
-    text = """g (float[n, 8, h, w] x) => (float[n, a, b, 16] y) {
-        c = Conv <strides = [2, 2]> (x, weight, bias)
-        y = Transpose <perm = [0, 2, 3, 1]> (c)
-    }"""
+@pytest.mark.parametrize(
+    ("sizes", "pads", "last"),
+    [("n, 8, h, w", 0, "Transpose <perm = [0, 2, 3, 1]>"), ("2, 8, 6, 6", 1, "Relu")],
+)
+def test_a_pointwise_convolution_keeps_its_strides_and_padding(sizes, pads, last, tmp_path):
+    text = f"""g (float[{sizes}] x) => (float[n, a, b, c] y) {{
+        c = Conv <strides = [2, 2], pads = {[pads] * 4}> (x, weight, bias)
+        y = {last} (c)
+    }}"""
     model, feeds = (
         parse_onnx(text, weight=normal(16, 8, 1, 1), bias=normal(16)),
         qdq.samples(2, 8, 6, 6),
     )
     qmod = relayq.quantize(*relayq.frontend.from_onnx(model), feeds, nbit_input=16)
-    theirs, _ = qdq.compile_with_openvino(exported(qmod, tmp_path))
-    assert least_sqnr(qmod, theirs, feeds[0]) >= CLOSE_DB
+    path = exported(qmod, tmp_path)
+    assert least_sqnr(qmod, qdq.compile_with_openvino(path)[0], feeds[0]) >= CLOSE_DB
+    assert qdq.agreement(qmod, path, feeds) >= CLOSE_DB
 
 
 def test_only_a_file_with_int16_needs_the_later_opset(tmp_path):

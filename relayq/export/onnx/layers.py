@@ -77,8 +77,7 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
         return w.op("Add", y, bias) if bias else y
     x, groups = windows.channels_first(w, layer, x), layer.attrs["groups"]
     if layer.op in (ops.conv, qnn.conv):
-        attrs, widths = windows.conv_geometry(layer)
-        x = windows.padded(w, x, widths) if widths else x
+        x, attrs = windows.conv_input(w, layer, x)
         return windows.own_layout(
             w, layer, named(w.op("Conv", x, weight(False), bias, group=groups, **attrs))
         )

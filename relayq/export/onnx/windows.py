@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from relayq.export.onnx.graph import Tensor
-from relayq.export.onnx.writer import Operand, Writer
+from relayq.export.onnx.writer import Operand, Writer, ints
 from relayq.ir import Array, Dim, Node, Shape, dims
 from relayq.ops.windows import Axis, split_shape, window_axes
 
 Pairs = Sequence[tuple[Dim, Dim]]
+_END = 2**63 - 1  # of any axis, in a Slice
 
 
 def channels_first(w: Writer, node: Node, x: Operand) -> Tensor:
@@ -51,6 +52,18 @@ def geometry(axes: Sequence[Axis], space: Shape) -> tuple[dict[str, Any], Pairs 
 
 def conv_geometry(node: Node) -> tuple[dict[str, Any], Pairs | None]:
     return geometry(_axes(node), space_of(node))
+
+
+def conv_input(w: Writer, node: Node, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """What a Conv is to read, and its attributes."""
+    axes, (attrs, widths) = _axes(node), conv_geometry(node)
+    pairs, strides = [(a.before, a.after) for a in axes], [a.stride for a in axes]
+    if max(strides) > 1 and all(a.taps == 1 for a in axes) and set(_flat(pairs)) != {0}:
+        # OpenVINO can take the strides of such a window before its padding.
+        x, count = padded(w, x, [(0, 0), (0, 0), *pairs]), len(axes)
+        ends = ints(*[0] * count), ints(*[_END] * count)
+        return w.op("Slice", x, *ends, ints(*range(2, node.rank)), ints(*strides)), {}
+    return padded(w, x, widths) if widths else x, attrs
 
 
 def _axes(node: Node) -> tuple[Axis, ...]:
