@@ -29,7 +29,8 @@ from relayq.tuning.goals import Goal, MetricGoal
 from relayq.tuning.observe import adopted, observe, tensors_to_profile
 from relayq.tuning.tuner import tune, without_data
 
-_BUDGET = ("min_sqnr_db", "metric", "max_drop")
+# Only `quantize` reads these, so a module does not record them.
+_NOT_FOR_PASSES = ("min_sqnr_db", "metric", "max_drop", "do_simulation")
 
 
 class Annotate:
@@ -179,7 +180,7 @@ def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
 
 
 def _with_options(mod: IRModule, config: QConfig) -> IRModule:
-    told = {key: value for key, value in config.departures.items() if key not in _BUDGET}
+    told = {key: value for key, value in config.departures.items() if key not in _NOT_FOR_PASSES}
     return mod.with_attrs(**{OPTIONS: tuple(told.items())})
 
 

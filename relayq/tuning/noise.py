@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relayq.ir import Array, Node
+from relayq.ir import Array, Node, walk
 from relayq.passes.quantization.profiling.statistics import HUGE
+from relayq.passes.quantization.traits import has_rows
 from relayq.tuning.constants import FLOAT32_DB, MEAN_DB, OFFSET_DEVIATIONS, PART_DB
 
 VIEWS = ("as a whole", "about its mean", "column by column", "sample by sample")
@@ -74,6 +75,7 @@ class Signal:
             sum(np.square(np.where(counted, x - mean, 0)).sum(0) for x, counted in parts) / each
         )
         varies = spread > np.square(_LEAST_VARIATION * mean)
+        spread = np.maximum(spread, np.square(_resolution(tensor) * mean) * varies)
         self._offset = np.where(varies & (mean**2 > OFFSET_DEVIATIONS**2 * spread), mean, 0)
         power = spread + np.square(mean - self._offset)
         self._by_column = np.where(varies, power, np.inf)
@@ -128,6 +130,13 @@ def _ratios(samples: Sequence[Errors], cautious: bool) -> Array:
     is_spread = cautious and len(samples) > 1 and whole.any()
     error = whole.std(ddof=1) / whole.mean() / math.sqrt(len(samples)) if is_spread else 0
     return np.asarray(np.multiply(ratios, 1 + error) * _WEIGHTS)
+
+
+def _resolution(tensor: Node) -> float:
+    """The share of a mean that is 40 dB above the rounding of the float model's longest sum."""
+    layers = (x for x in walk([tensor]) if has_rows(x) and x.inputs[1].is_const)
+    longest = max((math.prod(x.inputs[1].value.shape[1:]) for x in layers), default=1)
+    return 100 * 2.0**-24 * math.sqrt(longest)
 
 
 def _column_axis(tensor: Node) -> int | None:

@@ -25,7 +25,7 @@ def test_only_the_guilty_layers_leave_int8_and_say_why():
     mod = chain((16,) * 6, fragile=[1, 4])
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # those of the trials that were dropped are not true
-        qmod = quantized(mod, (row[None] for row in rows()), min_sqnr_db=25)
+        qmod = quantized(mod, (row[None] for row in rows(256)), min_sqnr_db=25)
     assert float_layers(qmod) == ["dense_1", "dense_4"]
     assert min(reached(mod, qmod), reached(mod, qmod, seed=1)) >= 25
     assert "A coarser format would miss min_sqnr_db=25" in relayq.layers(qmod)[1].reason

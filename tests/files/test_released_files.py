@@ -20,13 +20,28 @@ RELEASES = ["b9dc085"]
 INTEGER = {"residual", "partitioned", "shifts"}
 
 
+def reported_now(file, layers):
+    """Version 1 called attention float32, although it multiplied in int16."""
+    return [
+        [
+            name,
+            op,
+            "int16" if (file, op) == ("attention.rq", "nn.batch_matmul") else precision,
+            *rest,
+        ]
+        for name, op, precision, *rest in layers
+    ]
+
+
 def files(suffix):
     """Those that each release's record lists, so that a lost file is a failure."""
     found = []
     for release in RELEASES:
         record = json.loads((FIXTURES / release / "layers.json").read_text())
         found += [
-            pytest.param(FIXTURES / release / name, layers, id=f"{release}/{name}")
+            pytest.param(
+                FIXTURES / release / name, reported_now(name, layers), id=f"{release}/{name}"
+            )
             for name, layers in record.items()
             if name.endswith(suffix)
         ]

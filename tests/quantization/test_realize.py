@@ -82,7 +82,8 @@ def test_ties(options, expected):
 
 
 @pytest.mark.parametrize("options", SCALE_MODES, ids=str)
-def test_a_residual_network_is_integer_throughout_and_as_simulated(options):
+def test_a_residual_network_is_integer_throughout_and_as_simulated(options, monkeypatch):
+    monkeypatch.setattr("relayq.tuning.tuner.DEFAULT_DB", 0)  # every layer keeps its first format
     mod = residual_network()
     simulation = calibrated(mod, **options)
     qmod = Realize(**options)(simulation)

@@ -113,6 +113,15 @@ def test_the_ends_of_a_channel_count_values_that_no_row_holds_but_not_masks():
     assert rows.ends.tolist() == [[-1, -1], [50, 1]]
 
 
+def test_a_channel_that_fires_in_few_samples_is_expected_to_reach_further():
+    x = np.ones((8, 1, 3, 8, 8), np.float32) * np.float32([100, 1, 1])[:, None, None]
+    x[:, :, 2] *= np.float32([3, 1, 1, 1, 1, 1, 1, 1])[:, None, None, None]
+    layer = ops.conv(relayq.var("x", shape=x.shape[1:]), relayq.const(normal(3, 3, 1, 1)))
+    samples = [Sample((each,), ()) for each in x]
+    [(_, rows)] = layer_rows.draw_rows(module_of(layer).main, {layer: 96}, samples)
+    assert rows.ends[1].tolist() == [100, 1, 27]
+
+
 def test_rows_that_exceed_the_memory_bound_come_from_parts_that_run_once(monkeypatch):
     x = relayq.var("x", shape=("n", 24, 32))
     for seed in range(4):

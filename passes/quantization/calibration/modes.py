@@ -81,6 +81,8 @@ def auto(statistics: Statistics, config: QConfig) -> Range:
     """Of the other modes' ranges, the one that should harm the tensor's readers least."""
     ranges = [mode(statistics, config) for mode in (largest, percentile, kl_divergence, mse)]
     low, high = SquaredError(statistics, config, _CLIPPING_WEIGHT).best(*np.transpose(ranges))
+    if config.power2_activations:  # rounding the scale up leaves room already
+        return low, high
     below, above = (_unseen_tail(statistics, side, config) for side in (-1, 1))
     return statistics.low - below if below else low, statistics.high + above if above else high
 

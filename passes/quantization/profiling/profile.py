@@ -22,7 +22,7 @@ from relayq.runtime.files import PathLike
 
 _NAMES_SHOWN = 8
 _SAMPLE_COUNT = 64
-SAMPLE_BYTES = 32 << 20
+SAMPLE_BYTES = 128 << 20
 
 
 class Sample(NamedTuple):

@@ -60,9 +60,9 @@ def write(path: PathLike, contents: Contents) -> None:
         "fingerprint": fingerprint,
         "samples": {"file": beside.name, "sha256": hashlib.sha256(packed.getbuffer()).hexdigest()},
         "sizes": dict(sizes),
+        "ranges": {name: list(s.pinned or s.range) for name, s in tensors.items()},
         "count": count,
         "peaks": dict(peaks),
-        "ranges": {name: list(s.pinned or s.range) for name, s in tensors.items()},
         "histograms": {name: _histogram(n, s) for n, (name, s) in enumerate(tensors.items())},
     }
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)

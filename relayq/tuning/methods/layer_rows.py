@@ -32,7 +32,7 @@ class LayerRows(NamedTuple):
 
     fitting: Array
     held_out: Array  # from the last samples, which `fitting` does not draw on
-    # The least and greatest value of each channel, drawn or not: a few rows miss the rare peaks.
+    # The least and greatest value to expect of each channel: a few rows miss the rare peaks.
     ends: Array
 
 
@@ -84,8 +84,18 @@ def _draw(
             ordinary = np.maximum(rows.max(1), -rows.min(1)) < _LARGEST
             rows = rows if ordinary.all() else rows[ordinary]
             if (held_out := int(len(rows) * _HELD_OUT_SHARE)) >= _FEWEST_HELD_OUT:
-                widest = _channel_ends(np.array(ends[layer]))
+                widest = _expected_ends(np.array(ends[layer]))
                 yield layer, LayerRows(rows[:-held_out], rows[-held_out:], widest)
+
+
+def _expected_ends(by_sample: Array) -> Array:
+    """A channel whose peak still grew with the last samples will grow on, up to the tensor's."""
+    seen, peaks = _channel_ends(by_sample), np.abs(by_sample).max(1)
+    quarters = np.median([peaks[start::4].max(0) for start in range(min(len(peaks), 4))], 0)
+    with np.errstate(all="ignore"):
+        grown = seen * np.square(peaks.max(0) / quarters)
+    whole = np.array([[seen.min()], [seen.max()]])
+    return np.asarray(np.where(quarters > 0, np.clip(grown, *whole), whole))
 
 
 def _channel_ends(channels_last: Array) -> Array:
