@@ -122,8 +122,7 @@ def _photo_workload(name: str, folder: Path, samples: int | None, calibrating: i
     files = _photo_files(folder)
     seen = files[:: len(files) // calibrating][:calibrating]
     unseen = spread([path for path in files if path not in seen], samples)
-    trained = name != "mobilenetv2"
-    labels = [int(path.name.partition("_")[0]) for path in unseen] if trained else []
+    labels = [int(path.name.partition("_")[0]) for path in unseen]
     return Workload(list(map(feed, seen)), list(map(feed, unseen)), labels)
 
 

@@ -47,7 +47,10 @@ np.savez(sys.argv[2], alone=alone, together=together, before=len(before),
 
 @pytest.fixture(scope="module", params=MODELS)
 def network(request):
-    return Network(request.param, samples=100)
+    network = Network(request.param, samples=100)
+    if request.param == "mobilenetv2":  # for 25 dB, some of its layers take run-time scales
+        network.quantized = relayq.quantize(*network.imported, network.calibration, min_sqnr_db=20)
+    return network
 
 
 def assert_compiled_equals_reference(qmod, feeds):
