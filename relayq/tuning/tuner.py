@@ -159,7 +159,9 @@ class _Tuner:
         if config.calibrate_mode == "auto" and config.error_feedback:
             fed = best.recipe.with_method(ERROR_FEEDBACK, recipe.layers.keys() - self._sharing)
             trial = self._checked(fed, self._builder)
-            best = trial if trial.noise.sqnr_db > best.noise.sqnr_db - CHANCE_DB else best
+            # Ruined outputs cannot tell good weights from bad, and the search will need good ones.
+            is_worse = RUINED_DB < best.noise.sqnr_db >= trial.noise.sqnr_db + CHANCE_DB
+            best = best if is_worse else trial
         return best
 
     def _equalized(self, start: Trial) -> Trial:
