@@ -6,8 +6,9 @@ import relayq
 from benchmarks import workloads
 from relayq import ops
 from relayq.ops import qnn
+from relayq.passes.quantization.bounds import CHECK
 from support import shared_path
-from support.kernels import check, kernels_of, var, weights_for
+from support.kernels import check, var, weights_for
 
 RNG = np.random.default_rng(0)
 
@@ -66,8 +67,10 @@ def test_attention_writes_its_heads_side_by_side():
 def test_the_detector_copies_nothing_but_its_input():
     mod, params = relayq.frontend.from_onnx(shared_path("models/onnx/version-RFB-320.onnx"))
     feeds = workloads.load("version-RFB-320").calibration[:6]
-    for model in (relayq.build(mod, params), relayq.build(relayq.quantize(mod, params, feeds))):
-        kernels = kernels_of(model, feeds[0])
+    qmod = relayq.quantize(mod, params, feeds, min_sqnr_db=10)  # static uint8 throughout
+    for model in (relayq.build(mod, params), relayq.build(qmod)):
+        steps = model.profile(feeds[0], repeats=1).steps
+        kernels = [step.kernel for step in steps if step.name != CHECK]
         first_layer = next(i for i, kernel in enumerate(kernels) if kernel.startswith("conv"))
         assert kernels[:first_layer].count("copy") == 1  # channels first to channels last
         assert not {"copy", "fill", "interpreter"} & set(kernels[first_layer:])

@@ -58,7 +58,8 @@ def conv_input(w: Writer, node: Node, x: Tensor) -> tuple[Tensor, dict[str, Any]
     """What a Conv is to read, and its attributes."""
     axes, (attrs, widths) = _axes(node), conv_geometry(node)
     pairs, strides = [(a.before, a.after) for a in axes], [a.stride for a in axes]
-    if max(strides) > 1 and all(a.taps == 1 for a in axes) and set(_flat(pairs)) != {0}:
+    is_padded = "auto_pad" not in attrs and set(_flat(pairs)) != {0}  # one tap needs none for SAME
+    if max(strides) > 1 and all(a.taps == 1 for a in axes) and is_padded:
         # OpenVINO can take the strides of such a window before its padding.
         x, count = padded(w, x, [(0, 0), (0, 0), *pairs]), len(axes)
         ends = ints(*[0] * count), ints(*[_END] * count)
