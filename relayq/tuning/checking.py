@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
-from relayq.ir import Function, IRModule
+from relayq.ir import Array, Function, IRModule
 from relayq.ops.formats import STATIC_UINT8
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import nested_nodes
@@ -41,14 +43,18 @@ class Checker:
         one_check = each * len(self.samples) + costs.compile_cost(function)
         self.affordable = int(np.clip(SEARCH_WORK / one_check, FEWEST_CHECKS, MOST_CHECKS))
 
+    def runner(self, calibrated: IRModule) -> Callable[[Sequence[Array]], Sequence[Array]]:
+        """The integer graph, as far as the tensors that are judged."""
+        main = calibrated.main
+        judged = Function(main.params, marked_counterparts(main))
+        realized = Realize(**vars(self._config))(calibrated.with_main(judged)).main
+        return compiled(FoldConstant().run(realized))
+
     def noise(self, calibrated: IRModule) -> Noise:
         """Of the integer graph itself. Its kernels are those that the user's build needs."""
         if not self.signals:
             return pooled(0, [])
-        main = calibrated.main
-        judged = Function(main.params, marked_counterparts(main))
-        realized = Realize(**vars(self._config))(calibrated.with_main(judged)).main
-        run = compiled(FoldConstant().run(realized))
+        run = self.runner(calibrated)
         rows = [
             measure(self.signals, sample.results, run(sample.inputs)) for sample in self.samples
         ]

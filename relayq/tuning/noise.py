@@ -20,7 +20,7 @@ from relayq.tuning.constants import FLOAT32_DB, MEAN_DB, OFFSET_DEVIATIONS, PART
 VIEWS = ("as a whole", "about its mean", "column by column", "sample by sample")
 _WEIGHTS = 10 ** (-np.array([0, MEAN_DB, PART_DB, PART_DB]) / 10)
 # The energy of fewer values may be near zero by chance.
-_FEWEST_VALUES = 16
+_FEWEST_VALUES, _FEWEST_IN_A_COLUMN = 16, 8
 # A column that varies by less than this share of its mean is constant, but for float32's rounding.
 _LEAST_VARIATION = 1e-5
 
@@ -76,9 +76,10 @@ class Signal:
         )
         varies = spread > np.square(_LEAST_VARIATION * mean)
         spread = np.maximum(spread, np.square(_resolution(tensor) * mean) * varies)
-        self._offset = np.where(varies & (mean**2 > OFFSET_DEVIATIONS**2 * spread), mean, 0)
+        is_known = varies & (counts >= _FEWEST_IN_A_COLUMN)
+        self._offset = np.where(is_known & (mean**2 > OFFSET_DEVIATIONS**2 * spread), mean, 0)
         power = spread + np.square(mean - self._offset)
-        self._by_column = np.where(varies, power, np.inf)
+        self._by_column = np.where(is_known, power, np.inf)
         self._power = np.sum(power * counts) / np.sum(each) or np.inf
         self._variance = np.sum(spread * varies * counts) / np.sum(each) or np.inf
 

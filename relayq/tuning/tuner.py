@@ -42,6 +42,7 @@ from relayq.tuning.evidence import gating_layers, unseen_tensors, weigh
 from relayq.tuning.fallback import with_bounds
 from relayq.tuning.goals import Goal, SqnrGoal, Verdict
 from relayq.tuning.methods.balancing import best_balances, rescaled_statistics
+from relayq.tuning.methods.output_bias import recentred
 from relayq.tuning.noise import Noise, ratio_at
 from relayq.tuning.search import Search, Trial
 from relayq.tuning.sensitivity import Unit, sensitivities
@@ -112,6 +113,8 @@ class _Tuner:
                 self._goal = self._sqnr_goal(has_int16=True)
                 trial = trial._replace(verdict=self._goal(trial.calibrated, trial.noise))
             trial = self._searched(trial)
+        if config.calibrate_mode == "auto" and config.bias_correction and not config.metric:
+            trial = self._recentred(trial)
         self._report(trial)
         is_wary = config.min_sqnr_db is not None
         estimates = self._checker.estimates((trial if is_wary else self._wary(trial)).noise)
@@ -190,6 +193,16 @@ class _Tuner:
             trial, builder = applied(free)
         self._builder = builder
         return trial
+
+    def _recentred(self, trial: Trial) -> Trial:
+        mod, checker = trial.calibrated, self._checker
+        main = recentred(mod.main, self._evidence.fitting, lambda: checker.runner(mod))
+        if main is mod.main:
+            return trial
+        shifted = mod.with_main(main)
+        noise = checker.noise(shifted)
+        is_better = noise.worst < trial.noise.worst
+        return trial._replace(calibrated=shifted, noise=noise) if is_better else trial
 
     def _unshared(self, groups: Sequence[Group]) -> list[Group]:
         """A method would give a layer weights of its own, where it shares them."""

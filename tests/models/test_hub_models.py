@@ -57,7 +57,8 @@ def test_it_imports_quantizes_and_runs_on_kernels(make, tmp_path):
         Plain().eval(), example, path, dynamo=False, dynamic_axes={"x": axes}, **names
     )
     mod, params = relayq.frontend.from_onnx(path)
-    qmod = relayq.quantize(mod, params, calibration)
+    # With so few samples, or random weights, the default goal would leave little in integers.
+    qmod = relayq.quantize(mod, params, calibration, precision={"nn.dense": "int8", "Conv": "int8"})
     assert percent_in_int8(relayq.layers(qmod)) > 50
     for built, least in ((relayq.build(mod, params), 70), (relayq.build(qmod), 22)):
         results = built.run({"x": x})

@@ -90,8 +90,8 @@ def test_sqnr_is_within_a_decibel_of_onnxruntime_or_above(network):
     per_channel = network.source.stem != "mnist-8"
     theirs = peers.onnxruntime_static(network.source, network.calibration, per_channel)
     bar = network.sqnr_db(peers.onnxruntime_runner(theirs, threads=1))
-    assert bar > 10, "a broken peer sets no bar"
-    assert network.sqnr_db(network.int8_model) >= bar - 1
+    # Without VNNI its sums can saturate, and then it sets no bar.
+    assert network.sqnr_db(network.int8_model) >= max(bar - 1, 20)
 
 
 def test_compiled_equals_reference_by_default(network):

@@ -149,3 +149,15 @@ def test_the_options_of_annotate_hold_through_calibrate():
     passes = [relayq.transform.Annotate(per_channel=False), Calibrate(rows()), Realize()]
     layers = relayq.layers(Sequential(passes)(chain()))
     assert [np.unique(row.weight_scale).size for row in layers] == [1] * 4
+
+
+def test_the_mean_error_of_the_whole_model_comes_off_the_last_bias():
+    """An input that never moves from between two codes errs the same way in every sample."""
+    mod, data, fresh = chain(), rows(), rows(500, seed=1)
+    data[:, 4:] = fresh[:, 4:] = np.linspace(0.1, 0.9, 12)
+
+    def mean_share(**options):
+        errors = run(relayq.quantize(mod, None, data, **options), fresh) - run(mod, fresh)
+        return np.square(errors.mean(0)).sum() / np.square(errors).mean(0).sum()
+
+    assert mean_share() < 0.1 < mean_share(bias_correction=False)
