@@ -129,7 +129,9 @@ def test_the_maximum_of_padding_alone_is_the_lowest_value(dtype, tmp_path):
     mod, _ = relayq.frontend.from_onnx(model)
     relayq.export.to_onnx(mod, tmp_path / "model.onnx")
     (theirs,) = run_onnxruntime(tmp_path / "model.onnx", feed).values()
-    np.testing.assert_array_equal(theirs, relayq.build(mod, target="reference")(x), strict=True)
+    ours = relayq.build(mod, target="reference")(x)
+    assert (theirs.dtype, theirs.shape) == (ours.dtype, ours.shape)
+    np.testing.assert_array_equal(theirs, ours)
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
