@@ -87,6 +87,8 @@ def scales(mod):
             np.asarray(row.weight_scale).tolist(),
         )
         for row in relayq.layers(mod)
+        # Attention has no scales. It is int16 on the CPU, and float in a file.
+        if row.op != "nn.batch_matmul" or row.weight_scale is not None
     ]
     return sorted(rows, key=str)
 
