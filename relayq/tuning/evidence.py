@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def unseen_tensors(evidence: Evidence, function: Function) -> set[Node]:
     still = {
         param
         for index, param in enumerate(function.params)
-        if param in seen and _never_varied([sample.inputs[index] for sample in evidence.samples])
+        if param in seen and never_varied([sample.inputs[index] for sample in evidence.samples])
     }
     for node in function.nodes:
         if not still.isdisjoint(node.inputs):
@@ -93,7 +93,7 @@ def gating_layers(function: Function) -> list[Node]:
     return [layer for layer in layers if layer in steering and is_one_row(layer)]
 
 
-def _never_varied(arrays: list[Array]) -> bool:
+def never_varied(arrays: Sequence[Array]) -> bool:
     return len(arrays) > 1 and all(np.array_equal(array, arrays[0]) for array in arrays)
 
 

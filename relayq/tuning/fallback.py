@@ -14,7 +14,7 @@ from relayq.passes.quantization.attributes import BOUNDS
 from relayq.passes.quantization.bounds import Bounds
 from relayq.passes.quantization.layers import bodies, nested_nodes
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
-from relayq.tuning.evidence import Evidence
+from relayq.tuning.evidence import Evidence, never_varied
 
 # A tenth past the range clips too little to matter. Two fifths do, however long the data's tail.
 _SLACK, _MOST_SLACK = 1.1, 1.4
@@ -57,7 +57,7 @@ def measure(
     """None for an input that stood still. `seen` covers the data that `samples` were drawn from."""
     values = np.concatenate([x.ravel() for x in samples] or [np.zeros(0)])
     ordinary = values[np.abs(values) < HUGE]
-    is_still = len(samples) > 1 and all(np.array_equal(x, samples[0]) for x in samples)
+    is_still = never_varied(samples)
     if is_still or not ordinary.size or not 1 / HUGE < ordinary.std(dtype=np.float64) < HUGE**0.5:
         return None
     has_masks, ends = ordinary.size < values.size, (ordinary.min(), ordinary.max())

@@ -190,7 +190,8 @@ class _Tuner:
             # Gains cost a depthwise layer's weights nothing, so they help in any format.
             is_short = start.noise.sqnr_db < DEFAULT_DB
             free = {g: b for g, b in balances.items() if is_short and all(map(is_depthwise, g))}
-            trial, builder = applied(free)
+            if len(free) < len(balances):
+                trial, builder = applied(free)
         self._builder = builder
         return trial
 

@@ -56,7 +56,8 @@ def conv_geometry(node: Node) -> tuple[dict[str, Any], Pairs | None]:
 
 def conv_input(w: Writer, node: Node, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """What a Conv is to read, and its attributes."""
-    axes, (attrs, widths) = _axes(node), conv_geometry(node)
+    axes = _axes(node)
+    attrs, widths = geometry(axes, space_of(node))
     pairs, strides = [(a.before, a.after) for a in axes], [a.stride for a in axes]
     is_padded = "auto_pad" not in attrs and set(_flat(pairs)) != {0}  # one tap needs none for SAME
     if max(strides) > 1 and all(a.taps == 1 for a in axes) and is_padded:
