@@ -22,6 +22,7 @@ from relayq.ir import (
 )
 from relayq.model import Model, build, create_executor
 from relayq.storage import load, save
+from relayq.stream import Stream
 
 __version__ = "0.1.0"
 
@@ -56,6 +57,7 @@ __all__ = [
     "Model",
     "PerformanceWarning",
     "Profile",
+    "Stream",
     "TensorType",
     "accuracy",
     "analysis",

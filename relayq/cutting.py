@@ -31,7 +31,7 @@ from relayq.ir import (
     verify,
     walk,
 )
-from relayq.ir.function import FALLBACK
+from relayq.ir.function import FALLBACK, trim_state
 from relayq.ops.formats import PRECISIONS
 from relayq.passes.lowering.rescales import total_fits_int32
 from relayq.passes.quantization.attributes import BORDER, BOUNDS, INNER_SUMS, RESCALED
@@ -76,8 +76,9 @@ def cut(
         whole = cut(IRModule.from_expr(mod.attrs[FALLBACK]), outputs=list(ends)).main
         if [x.label for x in whole.params] == [x.label for x in part.params]:
             attrs = {**mod.attrs, FALLBACK: whole}
+    attrs = {**trim_state(attrs, part), **({BORDER: border} if border else {})}
     try:
-        return verify(IRModule({"main": part}, {**attrs, **({BORDER: border} if border else {})}))
+        return verify(IRModule({"main": part}, attrs))
     except Error as problem:
         raise Error(f"{problem}: import the model with fixed shapes, and cut that") from None
 

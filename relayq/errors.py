@@ -1,6 +1,8 @@
 """The one exception and the two warnings that users see."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Callable, Iterable
 
 
@@ -14,6 +16,14 @@ class AccuracyWarning(UserWarning):
 
 class PerformanceWarning(UserWarning):
     """The model is correct, but runs slower than it could."""
+
+
+def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
+    """Point at the first caller outside relayq, however deep the passes are nested."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("relayq."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

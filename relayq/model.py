@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +10,17 @@ import numpy as np
 
 from relayq.backend import CUDA, REFERENCE
 from relayq.backend.guarded import compile_module
-from relayq.errors import Error, PerformanceWarning
+from relayq.errors import Error, PerformanceWarning, warn
 from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module, verify
 from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BindParams
 from relayq.passes.quantization.meanings import Meaning, border_meanings
 from relayq.report.text import printable
-from relayq.report.timing import StepRow, Timing
+from relayq.report.timing import Timing, median_timing
 from relayq.runtime.executor import INTERPRETER, StepTime
+from relayq.runtime.feeds import Signature
+from relayq.runtime.state import State, pairs_of, with_state
+from relayq.stream import Stream, spelled
 
 # The interpreter is worth a warning when it takes this share of a call, and this many seconds.
 _SLOW_SHARE, _SLOW_SECONDS = 0.25, 0.005
@@ -51,49 +53,64 @@ class Model:
         self.outputs = [
             _info(codes, *pair) for pair in zip(main.output_names, main.outputs, strict=True)
         ]
+        zero_points = {info.name: info.zero_point for info in self.inputs}
+        self._state = State(main, pairs_of(mod), zero_points)
+        self._chunk_signature = Signature(self._state.chunk, takes_device_arrays=target == CUDA)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, in the graph's order. They are the caller's to keep."""
+        if self._state.pairs and self._is_chunk((), feed):
+            return self.stream().run(feed)
         outputs = self._outputs(self._signature.arrays(feed))
         return dict(zip(self._output_names, outputs, strict=True))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """One array, or a tuple of several."""
+        if self._state.pairs and self._is_chunk(arrays, named):
+            return self.stream()(*arrays, **named)
         signature = self._signature
         outputs = self._outputs(
             signature.mixed(arrays, named) if named else signature.ordered(arrays)
         )
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def stream(self, state: Mapping[str, Any] | None = None) -> Stream:
+        """A caller that keeps the state. `state` gives first values for any of its inputs."""
+        if not self._state.pairs:
+            raise Error(
+                "the model has no state: name the outputs that feed its inputs, as in "
+                "build(..., state={output: input}), or import it with expose_state=True"
+            )
+        return Stream(self, {} if state is None else self._state.checked(state))
+
     def profile(self, feed: Mapping[str, Any], repeats: int = 10) -> Timing:
         """The time, rate and kernel of each step: medians over `repeats` runs, after a first."""
-        if not isinstance(repeats, int) or repeats < 1:
-            raise Error(f"repeats must be a positive whole number, not {repeats!r}")
+        if self._state.pairs and self._is_chunk((), feed):
+            return self.stream().profile(feed, repeats)
         arrays = self._signature.arrays(feed)
-        runs: list[list[StepTime]] = [[] for _ in range(1 + repeats)]
-        for times in runs:
-            self._compute(arrays, times)
-        rows = (
-            StepRow(name, kernel, float(np.median([step.seconds for step in same])), macs)
-            for same in zip(*runs[1:], strict=False)
-            for name, kernel, _, macs in same[:1]
-        )
-        return Timing(tuple(rows))
+        return median_timing(lambda times: self._compute(arrays, times), repeats)
 
-    def _outputs(self, arrays: list[Array]) -> list[Array]:
-        if not self._may_be_slow:
-            return self._compute(arrays, None)
-        times: list[StepTime] = []
+    def _is_chunk(self, arrays: Sequence[Any], named: object) -> bool:
+        """Whether a call gives none of the state's inputs, and so is a stream's first."""
+        if not isinstance(named, Mapping):
+            return True
+        is_few = len(arrays) + len(named) <= len(self._chunk_signature.names)
+        return is_few and not any(name in named for name in self._state.names)
+
+    def _outputs(self, arrays: Sequence[Array], times: list[StepTime] | None = None) -> list[Array]:
+        if times is not None or not self._may_be_slow:
+            return self._compute(arrays, times)
+        times = []
         outputs = self._compute(arrays, times)
         self._may_be_slow = False
         _warn_if_interpreted(times)
         return outputs
 
-    def _compute(self, arrays: list[Array], times: list[StepTime] | None) -> list[Array]:
+    def _compute(self, arrays: Sequence[Array], times: list[StepTime] | None) -> list[Array]:
         if not self._signature.is_too_large(arrays):
             return self._run(arrays, times=times)
         parts = []
-        for sample in self._signature.samples(arrays):
+        for sample in self._signature.samples(list(arrays)):
             parts.append(self._run(sample, times=times))
             for name, first, last in zip(self._output_names, parts[0], parts[-1], strict=True):
                 if last.shape != (1, *first.shape[1:]):
@@ -109,10 +126,7 @@ class Model:
         return Model, self._recipe
 
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(str, t.shape))}]" for t in side)
-            for side in (self.inputs, self.outputs)
-        )
+        inputs, outputs = (", ".join(map(spelled, side)) for side in (self.inputs, self.outputs))
         return printable(f"<relayq.Model ({inputs}) -> {outputs}>")
 
 
@@ -122,9 +136,14 @@ def build(
     *,
     target: str = "cpu",
     threads: int | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
-    """Compile a float or a quantized module. By default it runs on every usable core."""
-    return Model(verify(BindParams(params)(require_module(mod))), target, threads)
+    """Compile a float or a quantized module. By default it runs on every usable core.
+
+    `state` maps outputs to the inputs that they feed in a stream, in place of the module's own.
+    """
+    bound = verify(BindParams(params)(require_module(mod)))
+    return Model(with_state(bound, state), target, threads)
 
 
 @dataclass(frozen=True)
@@ -171,4 +190,4 @@ def _warn_if_interpreted(times: Sequence[StepTime]) -> None:
             f"{seconds / total:.0%} of the time goes to operators that have no compiled kernel, "
             f"most of it to {printable(worst.name)}; model.profile(feed) lists them"
         )
-        warnings.warn(message, PerformanceWarning, stacklevel=4)
+        warn(message, PerformanceWarning)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from relayq.backend import Runnable, compile_function
-from relayq.errors import PerformanceWarning
+from relayq.errors import PerformanceWarning, warn
 from relayq.ir import Array, Function, IRModule
 from relayq.ir.function import FALLBACK
 from relayq.passes.batching import find_batch
@@ -39,12 +38,11 @@ class _Guarded:
         broken = outputs.pop(0)
         if not np.count_nonzero(broken):
             return outputs
-        warnings.warn(
+        warn(
             f"the input {self._bounds[broken.max() - 1].input!a} is far beyond the range that "
             "the model was calibrated on, so it takes a slower path, in float; check its "
             "preprocessing, or calibrate on data like it",
             PerformanceWarning,
-            stacklevel=5,
         )
         if self._fallback is None:  # threads that race here make equal ones, and none waits
             run = compile_function(self._function, *self._options)

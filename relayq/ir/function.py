@@ -16,6 +16,8 @@ from relayq.ir.types import TensorType, require
 
 # The module attribute with a function that computes what `main` does, in another way.
 FALLBACK = "fallback"
+# The one with pairs of names: an output of `main`, and the input that it feeds in the next call.
+STATE = "state"
 
 
 def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
@@ -172,10 +174,10 @@ class IRModule:
         return self["main"]
 
     def with_main(self, main: Function) -> IRModule:
-        """Another `main` may compute something else, so it does not keep the fallback."""
+        """Another `main` keeps the state that it has, and no fallback: it may compute otherwise."""
         is_same = main is self.functions.get("main")
         attrs = {key: value for key, value in self.attrs.items() if is_same or key != FALLBACK}
-        return IRModule({**self.functions, "main": main}, attrs)
+        return IRModule({**self.functions, "main": main}, trim_state(attrs, main))
 
     def map_main(self, change: Callable[[Function], Function]) -> IRModule:
         """Make the same change to `main` and to its fallback."""
@@ -201,6 +203,15 @@ class IRModule:
 
     def __repr__(self) -> str:
         return self.astext(show_meta_data=False)
+
+
+def trim_state(attrs: Attrs, main: Function) -> Attrs:
+    """A module's attributes, with only the pairs of the state that `main` has both ends of."""
+    if STATE not in attrs:
+        return attrs
+    inputs = {param.label for param in main.params}
+    pairs = [(new, old) for new, old in attrs[STATE] if new in main.output_names and old in inputs]
+    return {**attrs, STATE: pairs} if pairs else {k: v for k, v in attrs.items() if k != STATE}
 
 
 def require_module(mod: object) -> IRModule:

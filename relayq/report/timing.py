@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from relayq.errors import Error
 from relayq.report.text import printable
+from relayq.runtime.executor import StepTime
 
 _NAME_WIDTH = 60
 
@@ -55,3 +60,18 @@ def _line(row: StepRow, total: float) -> str:
     name = row.name if len(row.name) <= _NAME_WIDTH else "..." + row.name[3 - _NAME_WIDTH :]
     share = row.seconds / total if total > 0 else 0
     return f"{row.seconds * 1e3:9.3f} {share:6.1%} {rate:>6}  {row.kernel:22} {printable(name)}"
+
+
+def median_timing(call: Callable[[list[StepTime]], object], repeats: int) -> Timing:
+    """Medians over `repeats` calls, after a first. Each call adds its steps to the list it gets."""
+    if not isinstance(repeats, int) or repeats < 1:
+        raise Error(f"repeats must be a positive whole number, not {repeats!r}")
+    runs: list[list[StepTime]] = [[] for _ in range(1 + repeats)]
+    for times in runs:
+        call(times)
+    rows = (
+        StepRow(name, kernel, float(np.median([step.seconds for step in same])), macs)
+        for same in zip(*runs[1:], strict=False)
+        for name, kernel, _, macs in same[:1]
+    )
+    return Timing(tuple(rows))

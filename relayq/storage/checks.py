@@ -13,7 +13,7 @@ from typing import Any
 from relayq.errors import Error
 from relayq.ir import Array, Function, IRModule, Node, verify
 from relayq.ir.attributes import declared, require_kinds
-from relayq.ir.function import FALLBACK
+from relayq.ir.function import FALLBACK, STATE
 from relayq.ir.types import require
 from relayq.ops.fallback import reference
 from relayq.ops.formats import FORMATS
@@ -28,6 +28,7 @@ from relayq.passes.quantization.attributes import (
     SIZES,
 )
 from relayq.passes.quantization.bounds import bounds_of
+from relayq.runtime.state import pairs_of
 
 _MODULE_ATTRS = {
     RECIPE: Sequence[tuple[str, str, str, Sequence[str]]],
@@ -38,6 +39,7 @@ _MODULE_ATTRS = {
     BORDER: Sequence[tuple[str, Array | None, int | None]],
     BOUNDS: Sequence[tuple[str, bool, Array, Array, float, float, float, int, int]],
     FALLBACK: Function,
+    STATE: Sequence[tuple[str, str]],
     GAINS: Sequence[tuple[str, Sequence[str], Array]],
 }
 
@@ -48,6 +50,8 @@ def require_storable(mod: IRModule) -> IRModule:
         require(name in FORMATS, f"its recipe has the unknown format {name!r}")
     if FALLBACK in mod.attrs:
         _check_fallback(mod)
+    if STATE in mod.attrs:
+        require(len(pairs_of(mod)) == len(mod.attrs[STATE]), "its state has an output twice")
     for node in _all_nodes(mod):
         try:
             require_kinds(node.attrs, declared(node.op))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Sequence
 
-from relayq.errors import AccuracyWarning, listed
+from relayq.errors import listed, warn
 from relayq.ir import Array
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.dataset import Peak
@@ -14,14 +12,6 @@ from relayq.passes.quantization.profiling.profile import SAMPLE_BYTES, Sample
 
 _NAMES_SHOWN = 6
 _ENOUGH = "calibrate on a few dozen varied inputs like those that the model will see"
-
-
-def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
-    """Point at the first caller outside relayq, however deep the passes are nested."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("relayq."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
 
 
 def check_data(samples: Sequence[Sample]) -> None:

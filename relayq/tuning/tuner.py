@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from relayq import ops
-from relayq.errors import Error, PerformanceWarning
+from relayq.errors import Error, PerformanceWarning, warn
 from relayq.ir import IRModule, Node
 from relayq.ops.formats import FLOAT32, STATIC_UINT8, Format
 from relayq.passes.quantization.annotation.annotate import Plan
@@ -37,7 +37,7 @@ from relayq.tuning.constants import (
     LEAST_INTEGER_SHARE,
     RUINED_DB,
 )
-from relayq.tuning.diagnosis import report_ruin, report_unmeasured, warn
+from relayq.tuning.diagnosis import report_ruin, report_unmeasured
 from relayq.tuning.evidence import gating_layers, unseen_tensors, weigh
 from relayq.tuning.fallback import with_bounds
 from relayq.tuning.goals import Goal, SqnrGoal, Verdict

@@ -54,3 +54,11 @@ def test_exposing_a_layer_that_runs_backwards_warns():
 def test_a_model_that_exposes_its_state_already_is_unchanged():
     path = shared_path("models/onnx/silero_vad_16k_sequence.onnx")
     relayq.assert_structural_equal(from_onnx(path, expose_state=True)[0], from_onnx(path)[0])
+
+
+@pytest.mark.parametrize(("op_type", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_an_import_remembers_the_state_that_it_exposed(op_type, gates):
+    model = layer(op_type, gates)
+    stream = build(model, expose_state=True).stream()
+    chunks = [stream(chunk) for chunk in np.split(X, [4, 5])]
+    np.testing.assert_allclose(np.concatenate(chunks), build(model)(X), rtol=1e-5, atol=1e-6)

@@ -26,6 +26,7 @@ from relayq.ir.types import FLOATS, require
 from relayq.passes.quantization.attributes import SOURCE_SCALES
 from relayq.passes.quantization.imported import realize_given_scales
 from relayq.passes.quantization.source_units import with_source_scales
+from relayq.runtime.state import with_state
 
 
 def import_model(
@@ -75,6 +76,7 @@ def import_model(
     if any(node.dtype == "float64" for node in (*inputs, *function.outputs)):
         function = with_float32_layers(function, params)
     mod, params = realize_given_scales(verify(IRModule.from_expr(function)), params)
+    mod = with_state(mod, state.pairs(outputs) if state else None)
     return with_source_scales(mod, _source_scales(source.model)), params
 
 

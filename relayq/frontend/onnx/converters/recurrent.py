@@ -8,6 +8,7 @@ from relayq import ops
 from relayq.errors import AccuracyWarning
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, converts
+from relayq.frontend.onnx.state import NEXT
 from relayq.ir import Node
 from relayq.ir.types import require
 from relayq.ops import recurrent
@@ -129,5 +130,5 @@ def _expose(call: Call, y: Node, finals: list[Node], backwards: bool) -> list[No
     names = [call.scope.source_name(name) for name in call.proto.output]
     y, *finals = call.builder.accept([y, *finals], names, call.origin)
     for index, final in enumerate(finals):
-        exposed.outputs[f"{_state_name(call, index)}_next"] = final
+        exposed.outputs[_state_name(call, index) + NEXT] = final
     return [y, *finals]
