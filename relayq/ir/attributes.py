@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,21 +37,27 @@ def declared(op: Op) -> dict[str, Any]:
 
 def require_kinds(attrs: Attrs, kinds: Mapping[str, Any]) -> None:
     for key, value in attrs.items():
-        if not _conforms(value, kinds.get(key, Any)):
+        if key in kinds and not _test_for(kinds[key])(value):
             raise Error(f"its attribute {key!r} cannot be {value!r:.60}")
 
 
-def _conforms(value: object, hint: Any) -> bool:
-    if isinstance(hint, type) and hint in _KINDS:
-        return isinstance(value, _KINDS[hint])
+@functools.cache
+def _test_for(hint: Any) -> Callable[[Any], bool]:
     kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
     if hasattr(kind, "__value__"):  # made by a `type` statement, as NumPy 2.5's `NDArray` is
-        return _conforms(value, kind.__value__)
+        return _test_for(kind.__value__)
     if kind in (types.UnionType, typing.Union):
-        return any(_conforms(value, part) for part in parts)
-    if kind in (tuple, Sequence) and parts:
-        if not isinstance(value, tuple):
-            return False
-        parts = parts[:1] * len(value) if kind is Sequence or parts[-1] is ... else parts
-        return len(value) == len(parts) and all(map(_conforms, value, parts))
-    return isinstance(value, _KINDS.get(kind, object))
+        options = list(map(_test_for, parts))
+        return lambda value: any(test(value) for test in options)
+    if parts and (kind is Sequence or (kind is tuple and parts[-1] is ...)):
+        each = _test_for(parts[0])
+        return lambda value: isinstance(value, tuple) and all(map(each, value))
+    if parts and kind is tuple:
+        tests = list(map(_test_for, parts))
+        return lambda value: (
+            isinstance(value, tuple)
+            and len(value) == len(tests)
+            and all(map(operator.call, tests, value))
+        )
+    classes = _KINDS.get(kind, object)
+    return lambda value: isinstance(value, classes)

@@ -29,7 +29,7 @@ def assert_structural_equal(lhs: Comparable, rhs: Comparable, map_free_vars: boo
 def attr_key(value: Any) -> Hashable:
     """A key that is equal for equal attributes, and tells 1 from 1.0 and 0.0 from -0.0."""
     if isinstance(value, np.ndarray):
-        return value.dtype.name, value.shape, value.tobytes()
+        return value.dtype, value.shape, value.tobytes()
     if isinstance(value, tuple):
         return tuple(map(attr_key, value))
     return repr(value) if isinstance(value, float | bool) else (value,)

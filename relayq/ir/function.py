@@ -24,16 +24,20 @@ def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """Every node that `roots` need, inputs first, leaving out those in or behind `stop`."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen and node not in stop:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((value, False) for value in reversed(node.inputs))
-    return order
+    path: list[Node] = []
+    unvisited = [iter(roots)]  # of the roots, and of the inputs of each node on the path
+    while True:
+        for node in unvisited[-1]:
+            if node not in seen and node not in stop:
+                seen.add(node)
+                path.append(node)
+                unvisited.append(iter(node.inputs))
+                break
+        else:
+            if not path:
+                return order
+            unvisited.pop()
+            order.append(path.pop())
 
 
 def _as_nodes(values: Node | Iterable[Node]) -> tuple[Node, ...]:

@@ -181,8 +181,8 @@ class Node:
         """A copy with other `op`, `inputs`, `attrs`, `name` or `origin`, typed afresh."""
         if changes.keys() <= {"name", "origin"}:
             changes["known_type"] = self.type
-        fields = {key: getattr(self, key) for key in ("op", "inputs", "attrs", "name", "origin")}
-        return Node(**{**fields, **changes})
+        meaning = {"op": self.op, "inputs": self.inputs, "attrs": self.attrs}
+        return Node(**{**meaning, "name": self.name, "origin": self.origin, **changes})
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         if tuple(inputs) == self.inputs:
@@ -261,7 +261,7 @@ def freeze(value: Any) -> Any:
         return value
     if isinstance(value, np.generic):
         return value.item()
-    return tuple(map(freeze, value)) if isinstance(value, list | tuple | range) else value
+    return tuple(map(freeze, value)) if isinstance(value, (list, tuple, range)) else value
 
 
 def _item_type(results: Type, *, index: int) -> TensorType:

@@ -7,10 +7,12 @@ number, which takes the element type of the call's first tensor.
 from __future__ import annotations
 
 import base64
+import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from relayq.ir.attributes import declared, require_kinds
 from relayq.ir.conditions import Condition
 from relayq.ir.dims import Dim
 from relayq.ir.function import Function, IRModule
-from relayq.ir.node import Node, Origin, as_operand, const, freeze, lookup, variable
+from relayq.ir.node import CONST, Node, Origin, as_operand, const, freeze, lookup, variable
 from relayq.ir.printer import PLAIN_NAME
 from relayq.ir.types import DTYPES, Array, TensorType, fixed
 from relayq.ir.verifier import require_nesting, verify
@@ -30,11 +32,15 @@ T = TypeVar("T")
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _NUMBER = r"\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _TOKEN = re.compile(
-    rf"\s+|#[^\n]*|([%@](?:{PLAIN_NAME}|\d+|{_STRING})(?:~\d+)?|\$\d+"
-    rf"|{_STRING}|{_NUMBER}|{PLAIN_NAME}|\S)"
+    r"\s*+(?:#[^\n]*+\s*+)*+"
+    rf"([][(),:=]|[%@](?:{PLAIN_NAME}|\d+|{_STRING})(?:~\d+)?|\$\d+"
+    rf"|{_STRING}|{_NUMBER}|{PLAIN_NAME}|\S|\Z)"
 )
 _LITERALS = {"True": True, "False": False, "None": None, "inf": np.inf, "nan": np.nan}
+_SCALAR = "|".join([_NUMBER, *_LITERALS])
 _END = "the end of the text"
+_SHORT_LIST = 24  # tokens
+_pattern = functools.cache(re.compile)
 
 
 def parse(text: str) -> IRModule:
@@ -55,27 +61,32 @@ def parse_with_arrays(text: str, arrays: Sequence[Array]) -> IRModule:
 
 
 def _name_of(reference: str) -> str | None:
-    stem = re.sub(r"~\d+$", "", reference[1:])
-    if stem.isdigit():
-        return None
-    return str(json.loads(stem)) if stem.startswith('"') else stem
+    if reference[1] == '"':
+        return _unquoted(reference[1 : reference.rindex('"') + 1])
+    stem = reference[1:].partition("~")[0]
+    return None if stem.isdigit() else stem
+
+
+def _unquoted(string: str) -> str:
+    is_plain = "\\" not in string and string.isprintable()
+    return string[1:-1] if is_plain else str(json.loads(string))
 
 
 class _Parser:
     def __init__(self, text: str, arrays: Sequence[Array]) -> None:
-        matches = [match for match in _TOKEN.finditer(text) if match[1]]
         self._text = text
-        self._tokens = [match[1] for match in matches]
-        self._offsets = [match.start() for match in matches]
+        self._tokens: list[str] = [*filter(None, _TOKEN.findall(text)), _END]
         self._position = 0
         self._large: dict[str, Array] = {f"${i}": freeze(x) for i, x in enumerate(arrays)}
         self._scope: dict[str, Node] = {}
+        self._seen: dict[tuple[str, ...], Any] = {}
         self._depth = 0
 
     @property
     def line(self) -> int:
-        last = min(max(self._position, 1), len(self._offsets)) - 1
-        return self._text.count("\n", 0, self._offsets[last]) + 1 if self._offsets else 1
+        starts = (match.start(1) for match in _TOKEN.finditer(self._text) if match[1])
+        last = max(itertools.islice(starts, max(self._position, 1)), default=0)
+        return self._text.count("\n", 0, last) + 1
 
     def module(self) -> IRModule:
         self._read_data_section()
@@ -97,8 +108,8 @@ class _Parser:
 
     def _read_data_section(self) -> None:
         """Large constants come last, and are needed first."""
-        pairs = enumerate(zip(self._tokens, self._tokens[1:], strict=False))
-        start = next((i for i, (a, b) in pairs if a[0] == "$" and b == "="), len(self._tokens))
+        pairs = enumerate(itertools.pairwise(self._tokens))
+        start = next((i for i, (a, b) in pairs if b == "=" and a[0] == "$"), len(self._tokens) - 1)
         self._position = start
         while self._peek() != _END:
             key = self._take(r"\$\d+", "a constant such as $0")
@@ -107,7 +118,7 @@ class _Parser:
             raw = base64.b64decode(self._string(), validate=True)
             stored = np.frombuffer(raw, np.dtype(kind.dtype).newbyteorder("<"))
             self._large[key] = freeze(stored.astype(kind.dtype).reshape(fixed(kind.shape)))
-        del self._tokens[start:]
+        self._tokens[start:] = [_END]
         self._position = 0
 
     def _function(self) -> Function:
@@ -174,13 +185,14 @@ class _Parser:
         return node, self._string() if self._accept("as") else None
 
     def _expression(self) -> Node:
-        if self._peek().startswith("%"):
+        token = self._peek()
+        if token[0] == "%":
             reference = self._take("%.+", "a tensor")
             if reference not in self._scope:
                 raise Error(f"{reference} is not defined")
             return self._scope[reference]
-        if self._peek() in DTYPES or self._peek().startswith("$"):
-            return lookup("const")(value=self._attr())
+        if token[0] == "$" or token in DTYPES:
+            return CONST(value=self._attr())
         op = lookup(self._take(PLAIN_NAME, "an operator"))
         attrs: dict[str, Any] = {}
         operands = [x for x in self._list("(", lambda: self._argument(attrs), ")") if x is not None]
@@ -190,18 +202,19 @@ class _Parser:
         return op(*(as_operand(x, dtype) for x in operands), **attrs)
 
     def _argument(self, attrs: dict[str, Any]) -> Node | float | None:
-        if self._peek(1) == "=":
+        token = self._peek()
+        if token != _END and self._tokens[self._position + 1] == "=":
             key = self._take(PLAIN_NAME, "an attribute")
-            self._expect("=")
+            self._position += 1
             attrs[key] = self._attr()
             return None
-        is_number = self._peek() in ("-", "inf", "nan") or self._peek()[0].isdigit()
+        is_number = token in ("-", "inf", "nan") or token[0].isdigit()
         return self._scalar() if is_number else self._expression()
 
     def _attr(self) -> Any:
         token = self._peek()
         if token == "[":
-            return tuple(self._list("[", self._attr, "]"))
+            return self._once(lambda: tuple(self._list("[", self._attr, "]")))
         if token in DTYPES:
             return self._type_or_array()
         if token.startswith("$"):
@@ -214,6 +227,21 @@ class _Parser:
             return dim
         return self._string() if token.startswith('"') else self._scalar()
 
+    def _once(self, read: Callable[[], T]) -> T:
+        """Most of a text is a few shapes and short lists, over and over. They end at a `]`."""
+        ahead = self._tokens[self._position : self._position + _SHORT_LIST]
+        if "]" not in ahead:
+            return read()
+        tokens = tuple(ahead[: ahead.index("]") + 1])
+        end = self._position + len(tokens)
+        if tokens in self._seen:
+            self._position = end
+            return cast(T, self._seen[tokens])
+        value = read()
+        if self._position == end:
+            self._seen[tokens] = value
+        return value
+
     def _large_array(self) -> Array:
         key = self._take(r"\$\d+", "a constant such as $0")
         if key not in self._large:
@@ -221,7 +249,7 @@ class _Parser:
         return self._large[key]
 
     def _type_or_array(self) -> TensorType | Array:
-        kind = self._type()
+        kind = self._once(self._type)
         if self._peek() != "(":
             return kind
         values = self._list("(", self._scalar, ")")
@@ -233,7 +261,7 @@ class _Parser:
 
     def _scalar(self) -> Any:
         negative = self._accept("-")
-        token = self._take("|".join([_NUMBER, *_LITERALS]), "a value")
+        token = self._take(_SCALAR, "a value")
         if token in _LITERALS:
             value: Any = _LITERALS[token]
         else:
@@ -265,31 +293,41 @@ class _Parser:
     def _list(self, opening: str, item: Callable[[], T], closing: str) -> list[T]:
         self._expect(opening)
         items = []
-        while not self._accept(closing):
+        while self._tokens[self._position] != closing:
             items.append(item())
-            if self._peek() != closing:
+            if self._tokens[self._position] != closing:
                 self._expect(",")
+        self._position += 1
         return items
 
     def _string(self) -> str:
-        return str(json.loads(self._take(_STRING, "a string")))
+        token = self._peek()
+        self._position += 1
+        if token[0] != '"' or len(token) == 1:
+            raise _unexpected("a string", token)
+        return _unquoted(token)
 
-    def _peek(self, ahead: int = 0) -> str:
-        index = self._position + ahead
-        return self._tokens[index] if index < len(self._tokens) else _END
+    def _peek(self) -> str:
+        return self._tokens[self._position]
 
     def _accept(self, token: str) -> bool:
-        found = self._peek() == token
+        found = self._tokens[self._position] == token
         self._position += found
         return found
 
     def _expect(self, token: str) -> None:
-        if not self._accept(token):
-            self._take(re.escape(token), repr(token))
+        found = self._tokens[self._position]
+        self._position += 1
+        if found != token:
+            raise _unexpected(repr(token), found)
 
     def _take(self, pattern: str, what: str) -> str:
-        token = self._peek()
+        token = self._tokens[self._position]
         self._position += 1
-        if not re.fullmatch(pattern, token):
-            raise Error(f"expected {what}, found {token[:40]}")
+        if not _pattern(pattern).fullmatch(token):
+            raise _unexpected(what, token)
         return token
+
+
+def _unexpected(what: str, token: str) -> Error:
+    return Error(f"expected {what}, found {token[:40]}")

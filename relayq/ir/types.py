@@ -31,11 +31,12 @@ class TensorType:
     dtype: str
 
     def __init__(self, shape: Iterable[Dim | str], dtype: Any = "float32") -> None:
-        object.__setattr__(self, "shape", tuple(map(as_dim, shape)))
+        sizes = tuple([dim if type(dim) is int else as_dim(dim) for dim in shape])
+        object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", as_dtype(dtype))
-        for dim in self.shape:
-            if isinstance(dim, int) and dim < 0:
-                raise Error(f"the shape {self.shape} has a negative size")
+        for dim in sizes:
+            if type(dim) is int and dim < 0:
+                raise Error(f"the shape {sizes} has a negative size")
 
     @staticmethod
     def of(array: Array) -> TensorType:
@@ -75,7 +76,7 @@ def as_dim(dim: Any) -> Dim:
 
 
 def as_dtype(dtype: Any) -> str:
-    if isinstance(dtype, str | np.dtype) and dtype in _DTYPE_NAMES:  # NumPy is slow to give a name
+    if isinstance(dtype, (str, np.dtype)) and dtype in _DTYPE_NAMES:  # NumPy is slow to name one
         return _DTYPE_NAMES[dtype]
     try:
         name: str = np.dtype(dtype).name
@@ -121,7 +122,8 @@ def require_axes(tensor: TensorType, *axes: int) -> None:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    result: Shape = (1,) * rank
-    for shape in shapes:
-        result = tuple(map(dims.broadcast, result, (1,) * (rank - len(shape)) + shape))
+    result, *others = ((1,) * (rank - len(shape)) + shape for shape in shapes)
+    for shape in others:
+        if shape != result:
+            result = tuple(map(dims.broadcast, result, shape))
     return result

@@ -45,9 +45,9 @@ def _verify_function(function: Function, outer_symbols: set[str], depth: int) ->
             raise Error(f"it reads the variable {node.label!r}, which is not a parameter")
         # A result's size is measured when the node runs, which gives a new symbol its value.
         if node.inputs or node.op is VAR:
-            known.update(d.name for d in _symbolic(node.type) if d.name is not None)
+            known.update(d.name for d in _symbolic([node.type]) if d.name is not None)
     for node in function.nodes:
-        for dim in _symbolic((node.type, *node.attrs.values())):
+        for dim in _symbolic([node.type, *node.attrs.values()]):
             if unknown := dims.symbols(dim) - known:
                 raise Error(f"{node.label!r} uses the size {min(unknown)!r}, which nothing sets")
         for value in node.attrs.values():
@@ -55,12 +55,14 @@ def _verify_function(function: Function, outer_symbols: set[str], depth: int) ->
                 _verify_function(value, known, depth + 1)
 
 
-def _symbolic(value: Any) -> Iterator[dims.Symbolic]:
-    if isinstance(value, dims.Symbolic):
-        yield value
-    elif isinstance(value, TensorType | tuple):
-        for item in value.shape if isinstance(value, TensorType) else value:
-            yield from _symbolic(item)
+def _symbolic(values: Iterable[Any]) -> Iterator[dims.Symbolic]:
+    for value in values:
+        if isinstance(value, dims.Symbolic):
+            yield value
+        elif isinstance(value, TensorType):
+            yield from _symbolic(value.shape)
+        elif isinstance(value, tuple):
+            yield from _symbolic(value)
 
 
 def _require_distinct(what: str, names: Iterable[str]) -> None:
