@@ -44,20 +44,23 @@ class Leftovers(NamedTuple):
         panels: Array, tap_bytes: int, lanes: int, constants: ConstantPool
     ) -> tuple[Array, Leftovers] | None:
         """Int8 panels without what is left over, and that; None if it is too much."""
-        kept = panels.copy(order="C")
-        count, steps = len(kept), kept.shape[1] - 1  # a panel starts with sums
-        step, column, byte, weight = _take_excess(kept)
-        panel, depth = step // (steps + 1), (step % (steps + 1) - 1) * DOT_BYTES + byte
+        count, steps = len(panels), panels.shape[1] - 1  # a panel starts with sums
+        pairs, excess = _large_pairs(panels)
+        step, column, byte, weight = _cuts(pairs, excess, panels.shape[2])
+        panel, step = np.divmod(step, steps + 1)
+        depth = (step - 1) * DOT_BYTES + byte
         window, in_tap = window_bytes(tap_bytes), depth % tap_bytes
         pick = in_tap - np.minimum(in_tap // window * window, tap_bytes - window)
         start = panel * steps + (depth - pick) // DOT_BYTES
-        rank = _ranks(start * kept.shape[2] + column)
+        rank = _ranks(start * panels.shape[2] + column)
         extras = np.zeros(count * steps, np.int32)  # of the window that starts at each step
         for turn in range(0, rank.max(initial=0) + 1, 2):
             extras[start[rank == turn]] += 1
         firsts = np.append(0, extras.cumsum())
         if firsts[-1] > MOST_EXTRA_STEPS * count * steps:
             return None
+        kept = panels.copy(order="C")
+        kept.view(np.int8).ravel()[2 * pairs] -= excess.astype(np.int8)
         vectors = np.zeros((firsts[-1], 2, lanes, 2, 2), np.int8)
         places = (firsts[start] + rank // 2, slice(None), column % lanes, column // lanes, rank % 2)
         vectors[places] = np.stack([pick, weight], 1)
@@ -88,21 +91,27 @@ class Leftovers(NamedTuple):
                     total.value += half
 
 
-def _take_excess(panels: Array) -> tuple[Array, ...]:
-    """Lowers the pairs that are too large. Gives the step, column, byte and size of each cut.
-
-    A cut of more than half the limit comes as two, so that any two cuts are a safe pair.
-    """
-    pairs = panels.view(np.int16)
-    sums = (pairs << 8 >> 8) + (pairs >> 8)
+def _large_pairs(panels: Array) -> tuple[Array, Array]:
+    """Where the pairs are that are too large, and by how much."""
+    pairs = np.ascontiguousarray(panels).view(np.int16)
+    sums = pairs << 8
+    sums >>= 8
+    sums += pairs >> 8
     sums[:, 0] = 0
     large = np.flatnonzero(np.abs(sums) > LARGEST_PAIR)
-    excess = sums.ravel()[large] - sums.ravel()[large].clip(-LARGEST_PAIR, LARGEST_PAIR)
-    panels.view(np.int8).ravel()[2 * large] -= excess.astype(np.int8)
+    sizes = sums.ravel()[large]
+    return large, sizes - sizes.clip(-LARGEST_PAIR, LARGEST_PAIR)
+
+
+def _cuts(pairs: Array, excess: Array, width: int) -> tuple[Array, ...]:
+    """The step, column, byte and size of each cut.
+
+    One of more than half the limit comes as two, so that any two cuts are a safe pair.
+    """
     first = excess.clip(-LARGEST_PAIR // 2, LARGEST_PAIR // 2)
     is_long = first != excess
-    word, byte = np.divmod(2 * np.append(large, large[is_long]), DOT_BYTES)
-    return *np.divmod(word, panels.shape[2]), byte, np.append(first, (excess - first)[is_long])
+    word, byte = np.divmod(2 * np.append(pairs, pairs[is_long]), DOT_BYTES)
+    return *np.divmod(word, width), byte, np.append(first, (excess - first)[is_long])
 
 
 def _ranks(keys: Array) -> Array:

@@ -23,14 +23,20 @@ def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int | None) 
     groups, columns, taps, depth = weights.shape
     width, per_word = vectors * isa.lanes, DOT_BYTES // weights.itemsize
     shape = (groups, round_up(columns, width), taps, round_up(depth, per_word))
-    padded = np.zeros(shape, weights.dtype)
-    padded[:, :columns, :, :depth] = weights
-    panels = groups * shape[1] // width
-    words = padded.view(np.int32).reshape(panels, width, taps * shape[3] // per_word)
-    if weights.dtype.kind == "i" and zero_point is not None:
-        starts = (isa.code_offset - zero_point) * padded.sum((2, 3), np.int32)  # it may wrap
-        words = np.concatenate([starts.astype(np.int32).reshape(panels, width, 1), words], 2)
-    return words.swapaxes(1, 2)
+    if shape == weights.shape:
+        padded = np.ascontiguousarray(weights)
+    else:
+        padded = np.zeros(shape, weights.dtype)
+        padded[:, :columns, :, :depth] = weights
+    count, steps = groups * shape[1] // width, taps * shape[3] // per_word
+    words = padded.view(np.int32).reshape(count, width, steps).swapaxes(1, 2)
+    if weights.dtype.kind != "i" or zero_point is None:
+        return words
+    panels = np.empty((count, 1 + steps, width), np.int32)
+    panels[:, 0], panels[:, 1:] = 0, words
+    if offset := isa.code_offset - zero_point:  # the product may wrap
+        panels[:, 0] = (offset * padded.sum((2, 3), np.int32)).reshape(count, width)
+    return panels
 
 
 def narrowed(panels: Array) -> Array:
