@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import functools
 import os
 import stat
 import sys
@@ -133,8 +134,9 @@ def _held(stream: BinaryIO) -> Iterator[None]:
         yield
 
 
+@functools.lru_cache(256)
 def _remove_abandoned(folder: Path) -> None:
-    """What a process was writing when it was killed."""
+    """What a process was writing when it was killed. Once will do, since a folder may be large."""
     for partial in folder.glob(_PARTIAL.format("[0-9a-f]" * 16)):
         with contextlib.suppress(OSError):  # it is held, or gone
             facts = partial.lstat()
