@@ -6,6 +6,7 @@ from relayq.passes.lowering import (
     ComputeUsedRows,
     ConvertLayout,
     FuseOps,
+    LowerAssignments,
     LowerRescales,
     PadNarrowInputs,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "FoldConstant",
     "FoldScaleAxis",
     "FuseOps",
+    "LowerAssignments",
     "LowerRescales",
     "PadNarrowInputs",
     "Realize",

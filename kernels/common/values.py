@@ -190,8 +190,19 @@ class Value:
 
     def all(self) -> Value:
         """Whether every lane of a mask is set."""
+        if self.lanes is None:
+            return self
         name = f"llvm.vector.reduce.and.{self.suffix}"
         return self.like(call(self.b, name, llvm_type("bool"), self.raw))
+
+    def any(self) -> Value:
+        return ~(~self).all()
+
+    def first_set(self) -> Value:
+        """The number of a mask's first lane that is set. There must be one."""
+        bits = self.b.bitcast(self.raw, ir.IntType(self.lanes or 1))
+        word = self.b.zext(bits, llvm_type("int64"))
+        return self.like(self.b.cttz(word, llvm_type("bool")(0)), "int64")
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes into one scalar."""

@@ -12,9 +12,14 @@ from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.pool import Pool
 from relayq.kernels.cpu.recurrent import Recurrent
 from relayq.kernels.cpu.reduce import Reduce
+from relayq.kernels.cpu.roi_align import RoiAlign
 from relayq.kernels.cpu.row_codes import QuantizeRows
 from relayq.kernels.cpu.rows import Rowwise
+from relayq.kernels.cpu.scan import Scan
+from relayq.kernels.cpu.scatter import ScatterElements, ScatterSlices
+from relayq.kernels.cpu.search import Search
 from relayq.kernels.cpu.take import Take
+from relayq.kernels.cpu.top_k import TopK
 from relayq.kernels.cpu.winograd import Winograd
 
 # The first that supports a node runs it, so special cases come before general ones.
@@ -31,6 +36,12 @@ KERNELS: list[type[Kernel]] = [
     Rowwise,
     QuantizeRows,
     Take,
+    ScatterElements,
+    ScatterSlices,
+    Scan,
+    Search,
+    TopK,
+    RoiAlign,
     Recurrent,
 ]
 

@@ -1,4 +1,4 @@
-"""Sums, means and extremes over neighbouring axes."""
+"""Sums, products, means and extremes over neighbouring axes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class ReduceCode:
         with v.loop(piece.first_row, piece.end_row) as row:
             source = inputs.at(piece.outer, row)
             if self.along_rows:
-                result = finish(self._along_row(v, source, axis.length)).splat(v.isa.lanes)
+                result = finish(self._along_row(v, source, axis)).splat(v.isa.lanes)
                 out.store([[result]], piece.outer, [row], 0, v.constant(1))
                 return
             for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
@@ -59,8 +59,11 @@ class ReduceCode:
                 total = self._across_rows(v, first, axis, vectors * v.isa.lanes, count)
                 out.store([[finish(total)]], piece.outer, [row], column, count)
 
-    def _along_row(self, v: Builder, source: Value, length: Value) -> Value:
+    def _along_row(self, v: Builder, source: Value, axis: Reduced) -> Value:
+        if self.reducer.kind == "prod":
+            return self._across_rows(v, source, axis, None, None)
         reducer, combine = self.reducer, functools.partial(self.reducer.combine, v)
+        length = axis.length
         total = Variable(reducer.start(v, v.isa.lanes).cast(reducer.long_dtype))
         with v.loop(0, length, BLOCK) as first:
 
@@ -73,13 +76,15 @@ class ReduceCode:
         return total.value.fold(combine)
 
     def _across_rows(
-        self, v: Builder, source: Value, axis: Reduced, lanes: int, count: Value | None
+        self, v: Builder, source: Value, axis: Reduced, lanes: int | None, count: Value | None
     ) -> Value:
         reducer = self.reducer
+        # A product is taken in one order, since a part of it may overflow where the whole does not.
+        block = axis.length if reducer.kind == "prod" else BLOCK
         total = Variable(reducer.start(v, lanes).cast(reducer.long_dtype))
-        with v.loop(0, axis.length, BLOCK) as first:
+        with v.loop(0, axis.length, block) as first:
             part = Variable(reducer.start(v, lanes))
-            with v.loop(first, (first + BLOCK).minimum(axis.length)) as index:
+            with v.loop(first, (first + block).minimum(axis.length)) as index:
                 values = v.load(source + index * axis.stride, reducer.dtype, lanes, count)
                 part.value = reducer.combine(v, part.value, reducer.widen(values))
             total.value = reducer.combine(v, total.value, part.value.cast(reducer.long_dtype))
@@ -87,7 +92,7 @@ class ReduceCode:
 
 
 class Reduce(Kernel):
-    ops = (ops.reduce_sum, ops.reduce_max, ops.reduce_min, ops.mean, qnn.mean)
+    ops = (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.mean, qnn.mean)
     code: ReduceCode
 
     @staticmethod

@@ -15,12 +15,13 @@ from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import qnn
 from relayq.ops.reductions import highest, lowest
 
-Kind = Literal["max", "min", "sum", "mean"]
+Kind = Literal["max", "min", "sum", "mean", "prod"]
 _KINDS: dict[Op, Kind] = {
     ops.reduce_max: "max",
     ops.max_pool: "max",
     ops.reduce_min: "min",
     ops.reduce_sum: "sum",
+    ops.reduce_prod: "prod",
     **dict.fromkeys((ops.mean, ops.avg_pool, qnn.mean, qnn.avg_pool), "mean"),
 }
 
@@ -37,7 +38,8 @@ class Reducer:
     @staticmethod
     def supports(node: Node) -> bool:
         if _KINDS[node.op] == "mean":
-            return (node.inputs[0].dtype, node.dtype) in (("float32",) * 2, ("uint8", "int32"))
+            types = (node.inputs[0].dtype, node.dtype)
+            return types in (("float32",) * 2, ("float64",) * 2, ("uint8", "int32"))
         return node.dtype != "float16"
 
     @property
@@ -47,7 +49,7 @@ class Reducer:
     @property
     def neutral(self) -> float:
         extreme = {"max": lowest, "min": highest}.get(self.kind)
-        return extreme(self.dtype) if extreme else 0
+        return extreme(self.dtype) if extreme else int(self.kind == "prod")
 
     @property
     def long_dtype(self) -> str:
@@ -65,6 +67,8 @@ class Reducer:
     def combine(self, v: Builder, a: Value, b: Value) -> Value:
         if self.kind in ("sum", "mean"):
             return a + b
+        if self.kind == "prod":
+            return a * b
         return VectorMath(v).maximum(a, b) if self.kind == "max" else VectorMath(v).minimum(a, b)
 
     def finish(self, total: Value, divisor: Value, zero_codes: Value) -> Value:

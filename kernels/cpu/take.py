@@ -23,6 +23,14 @@ class Indexed(NamedTuple):
     size: Word
     stride: Word
 
+    def from_start(self, given: Value) -> Value:
+        index = given.cast("int64")
+        return (index < 0).select(index + self.size, index)
+
+    def holds(self, index: Value) -> Value:
+        inside: Value = index.unsigned() < self.size
+        return inside
+
 
 @dataclass(frozen=True)
 class TakeCode:
@@ -51,11 +59,8 @@ class TakeCode:
 
     def _if_inside(self, v: Builder, axis: Indexed, source: Value, at: Value) -> Iterator[Value]:
         """Runs its `for` body with the address that the index `at` picks, or else fails."""
-        given = v.load(at, self.index_dtype).cast("int64")
-        index = (given < 0).select(given + axis.size, given)
-        inside = index.unsigned() < axis.size
-        v.status.value |= (~inside).cast("int64")
-        with v.when(inside):
+        index = axis.from_start(v.load(at, self.index_dtype))
+        with v.provided(axis.holds(index)):
             yield source + index * axis.stride
 
     def _elements(

@@ -14,7 +14,8 @@ from typing import NoReturn
 import numpy as np
 
 from relayq.kernels.common.values import Operand, Value, call, llvm_type
-from relayq.kernels.cpu.builder import Builder
+from relayq.kernels.cpu.builder import Builder, Variable
+from relayq.kernels.cpu.libm import each_lane
 
 # Rational fits x * P(x*x) / Q(x*x), lowest power first, within 2e-8 of the function up to the
 # limit. Beyond it the function is 1 in float32.
@@ -39,12 +40,20 @@ _COARSE_EXP2 = (0.999928072, 0.693260987, 0.242611143, 0.0551716704)  # within 8
 # Adding this to a small float32 rounds it to an integer, and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
+_WIDE_ROUNDER = 1.5 * 2**52
+# The first part has 30 bits, so its product with the half turns of such an angle is exact.
+_PI_HIGH, _PI_LOW, _LARGEST_ANGLE = 843314856 / 2**28, 1.984187159361081e-09, 2.0**22
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))  # within 7e-10 up to pi / 2
 
 LOG_OF_ZERO = -127 * math.log(2)
 
 
 def _float_intrinsic(name: str) -> Callable[[VectorMath, Value], Value]:
     return lambda m, x: _require(x, "float32", "float64").intrinsic(name)
+
+
+def _library(name: str) -> Callable[[VectorMath, Value], Value]:
+    return lambda m, x: each_lane(m._v, name, x)
 
 
 class VectorMath:
@@ -55,7 +64,10 @@ class VectorMath:
         raise NotImplementedError(name)
 
     sqrt, floor, ceil, rint = map(_float_intrinsic, ("sqrt", "floor", "ceil", "rint"))
-    log, sin, cos = map(_float_intrinsic, ("log", "sin", "cos"))  # lane by lane, from libm
+    log = _float_intrinsic("log")  # lane by lane, from libm
+    tan, sinh, cosh, expm1 = map(_library, ("tan", "sinh", "cosh", "expm1"))
+    arcsin, arccos, arctan = map(_library, ("asin", "acos", "atan"))
+    arcsinh, arccosh, arctanh = map(_library, ("asinh", "acosh", "atanh"))
 
     def where(self, condition: Value, a: Operand, b: Operand) -> Value:
         return condition.select(a, b)
@@ -90,15 +102,36 @@ class VectorMath:
         quotient = a.like(a.b.sdiv(a.raw, safe.raw)) if a.is_signed else a // safe
         return b.equals(0).select(0, negates.select(-a, quotient))
 
+    def fmod(self, a: Value, b: Value) -> Value:
+        if a.is_float:
+            return each_lane(self._v, "fmod", *a.pair(b))
+        return b.equals(0).select(0, a - self.divide(a, b) * b)
+
+    def mod(self, a: Value, b: Value) -> Value:
+        rest = self.fmod(a, b)
+        zero = self.zeros_like(rest)
+        zero = zero.intrinsic("copysign", b.splat(rest.lanes)) if a.is_float else zero
+        return rest.equals(0).select(zero, ((rest < 0) ^ (b < 0)).select(rest + b, rest))
+
     def power(self, a: Value, b: Value) -> Value:
-        a, b = _require(a, "float32", "float64").pair(b)
-        return a.intrinsic("pow", b)
+        a, b = a.pair(b)
+        if a.is_float:
+            return _require(a, "float32", "float64").intrinsic("pow", b)
+        result = Variable(self.zeros_like(a) + 1)
+        square, bits = Variable(a), Variable(self.abs(b).unsigned())
+        with self._v.repeat(lambda: (bits.value > 0).any()):
+            result.value *= (bits.value & 1).equals(1).select(square.value, 1)
+            square.value *= square.value
+            bits.value >>= 1
+        return ((b < 0) & ~self.abs(a).equals(1)).select(0, result.value)
 
     def cast(self, x: Value, dtype: str) -> Value:
-        other_types = {x.dtype, dtype} - {"float16"}
-        has_instruction = other_types <= {"float32"} and self._v.isa.has_float16
-        if "float16" in (x.dtype, dtype) and not has_instruction:
-            raise NotImplementedError("this float16 cast")
+        if "float16" in (x.dtype, dtype):
+            # Processors convert it only from and to float32, and a float64 would round twice.
+            if not self._v.isa.has_float16 or x.dtype == "float64":
+                raise NotImplementedError("this float16 cast")
+            wide = x.cast("float32")
+            return wide.cast(dtype) if dtype == "float16" else self.cast(wide, dtype)
         if not x.is_float or dtype.startswith(("float", "bool")):
             return x.cast(dtype)
         # LLVM leaves a float that does not fit undefined, which must not reach an address.
@@ -139,6 +172,8 @@ class VectorMath:
 
     def exp(self, x: Value) -> Value:
         """2**n * e**r with r near 0. Results below 2e-38 are 0."""
+        if x.dtype == "float64":
+            return each_lane(self._v, "exp", x)
         x = _require(x, "float32").maximum(-87.5).minimum(89.0)
         rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
         n = rounded - _ROUNDER
@@ -152,6 +187,8 @@ class VectorMath:
         return _exp2(x.maximum(LOG_OF_ZERO), math.log2(math.e), _COARSE_EXP2 if coarse else _EXP2)
 
     def normal_tail(self, x: Value) -> Value:
+        if x.dtype == "float64":
+            return each_lane(self._v, "erfc", x * math.sqrt(0.5)) / 2
         if not self._v.isa.picks_lanes or x.lanes != _PIECES:
             return _exp2(_polynomial(x, _LOG2_TAIL), 1, _EXP2)
         # A polynomial for each piece of the range takes fewer multiplications.
@@ -162,12 +199,39 @@ class VectorMath:
         return _polynomial(scaled - (rounded - _ROUNDER), fit)
 
     def erf(self, x: Value) -> Value:
-        return self._odd_sigmoid(x, *_ERF)
+        return self._odd_sigmoid("erf", x, *_ERF)
 
     def tanh(self, x: Value) -> Value:
-        return self._odd_sigmoid(x, *_TANH)
+        return self._odd_sigmoid("tanh", x, *_TANH)
 
-    def _odd_sigmoid(self, x: Value, limit: float, p: Sequence[float], q: Sequence[float]) -> Value:
+    def sin(self, x: Value) -> Value:
+        return self._wave("sin", x, 0)
+
+    def cos(self, x: Value) -> Value:
+        return self._wave("cos", x, 0.5)
+
+    def _wave(self, name: str, x: Value, phase: float) -> Value:
+        """sin(x + phase * pi). Half turns are taken off in float64, so no angle loses digits."""
+        if x.dtype != "float32":
+            return each_lane(self._v, name, x)
+        wide = x.cast("float64")
+        rounded = wide.multiply_add(1 / math.pi, phase) + _WIDE_ROUNDER
+        turns = rounded - _WIDE_ROUNDER - phase
+        rest = turns.multiply_add(-_PI_LOW, turns.multiply_add(-_PI_HIGH, wide))
+        sine = rest * _polynomial(rest * rest, _SINE)
+        signed = (sine.view("int64") ^ rounded.view("int64") << 63).view("float64")
+        result = Variable(signed.cast("float32"))
+        # Lane by lane, so that a result does not depend on its neighbours.
+        is_large = self.abs(x) > _LARGEST_ANGLE
+        with self._v.when(is_large.any()):
+            result.value = is_large.select(each_lane(self._v, name, x), result.value)
+        return result.value
+
+    def _odd_sigmoid(
+        self, name: str, x: Value, limit: float, p: Sequence[float], q: Sequence[float]
+    ) -> Value:
+        if x.dtype == "float64":
+            return each_lane(self._v, name, x)
         square = _require(x, "float32") * x
         fit = x * _polynomial(square, p) / _polynomial(square, q)
         return (square < limit * limit).select(fit, x).maximum(-1).minimum(1)

@@ -1,8 +1,16 @@
 """Passes from a simplified module to one whose every node is a kernel or a view."""
 
+from relayq.passes.lowering.assignments import LowerAssignments
 from relayq.passes.lowering.fuse import FuseOps
 from relayq.passes.lowering.layout import ConvertLayout, PadNarrowInputs
 from relayq.passes.lowering.rescales import LowerRescales
 from relayq.passes.lowering.rows import ComputeUsedRows
 
-__all__ = ["ComputeUsedRows", "ConvertLayout", "FuseOps", "LowerRescales", "PadNarrowInputs"]
+__all__ = [
+    "ComputeUsedRows",
+    "ConvertLayout",
+    "FuseOps",
+    "LowerAssignments",
+    "LowerRescales",
+    "PadNarrowInputs",
+]

@@ -15,7 +15,13 @@ from relayq.ir import Array, Function, Fusion, IRModule, Node, check_conditions
 from relayq.ops.fallback import warm_up
 from relayq.ops.interpreter import KnownSizes, bind_sizes, run_nodes
 from relayq.passes.base import Pass, Sequential
-from relayq.passes.lowering import ComputeUsedRows, ConvertLayout, FuseOps, LowerRescales
+from relayq.passes.lowering import (
+    ComputeUsedRows,
+    ConvertLayout,
+    FuseOps,
+    LowerAssignments,
+    LowerRescales,
+)
 from relayq.passes.simplification import EliminateCommonSubexpr, FoldConstant, Simplify
 from relayq.runtime import system
 from relayq.runtime.device_arrays import DeviceArray
@@ -35,6 +41,7 @@ def lower(function: Function, device: Device) -> Function:
 
     passes: list[Pass] = [
         Simplify(),
+        LowerAssignments(),
         LowerRescales(),
         ComputeUsedRows(),
         ConvertLayout(),

@@ -7,6 +7,7 @@ import numpy as np
 
 from relayq.ir import Array, Dim, Op, Shape, TensorType, dims, fixed
 from relayq.ir.types import NUMBERS, common_dtype, require, require_axes, require_dtype
+from relayq.ops.movement import permute_axis
 
 _COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
@@ -89,7 +90,7 @@ def _search(name: str, find: Callable[..., Any]) -> Op:
     def infer(x: TensorType, *, axis: int) -> TensorType:
         return _resized(x, axis, 1)
 
-    return Op(name, infer, lambda x, *, axis: find(x, axis, keepdims=True))
+    return Op(name, infer, lambda x, *, axis: find(x, axis, keepdims=True), permute=permute_axis)
 
 
 def _running(name: str, accumulate: Callable[..., Any]) -> Op:
@@ -98,7 +99,7 @@ def _running(name: str, accumulate: Callable[..., Any]) -> Op:
         require_dtype(x, *NUMBERS)
         return x
 
-    return Op(name, infer, lambda x, *, axis: accumulate(x, axis, x.dtype))
+    return Op(name, infer, lambda x, *, axis: accumulate(x, axis, x.dtype), permute=permute_axis)
 
 
 def _nonzero_type(x: TensorType, *, count: Dim) -> TensorType:

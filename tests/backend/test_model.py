@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq import ops
 from relayq.backend import compiled, targets
 from relayq.ops import qnn
 from relayq.runtime import loader
-from support.kernels import draw, module_of, var
+from support.kernels import draw, module_of, uncompiled, var
 from support.service import small_network
 
 PAIR = """def @main(%image: float32[batch, 3, 4, 5], %ids: int32[batch]) {
@@ -177,8 +176,8 @@ def test_an_operator_with_no_kernel_runs_between_kernels_and_warns(monkeypatch):
     monkeypatch.setattr("relayq.model._SLOW_SECONDS", 0)
     monkeypatch.setattr("relayq.model._SLOW_SHARE", 0)
     x = var("x", ("n", 3))
-    model = relayq.build(module_of(ops.reduce_prod(x + 1, axes=(1,)).replace(name="p") * x))
-    with pytest.warns(relayq.PerformanceWarning, match="prod p"):
+    model = relayq.build(module_of(uncompiled(x + 1, axes=(1,)).replace(name="p") * x))
+    with pytest.warns(relayq.PerformanceWarning, match="test.slow p"):
         assert model([[0, 1, 2]]).tolist() == [[0, 6, 12]]
     kernels = [step.kernel for step in model.profile({"x": [[0, 1, 2]]}).steps]
     assert kernels == ["elementwise float32", "interpreter", "elementwise float32"]
@@ -186,12 +185,12 @@ def test_an_operator_with_no_kernel_runs_between_kernels_and_warns(monkeypatch):
 
 def test_independent_operators_with_no_kernel_share_one_step_with_a_short_name():
     x = var("x", (1, 3))
-    parts = [ops.reduce_prod(x + n, axes=(1,)).replace(name=f"p{n}") * 2 for n in range(1, 6)]
+    parts = [uncompiled(x + n, axes=(1,)).replace(name=f"p{n}") * 2 for n in range(1, 6)]
     model = relayq.build(module_of(parts))
     assert [y.item() for y in model([[0, 1, 2]])] == [12, 48, 120, 240, 420]
     steps = model.profile({"x": [[0, 1, 2]]}, 1).steps
     names = [step.name for step in steps if step.kernel == "interpreter"]
-    assert names == ["prod p1, prod p2, prod p3 and 2 more"]
+    assert names == ["test.slow p1, test.slow p2, test.slow p3 and 2 more"]
 
 
 def test_relay_spelling():
@@ -203,6 +202,6 @@ def test_relay_spelling():
 
 def test_the_results_of_one_operator_reach_different_stages():
     _, scales, zero_points = qnn.quantize_rows(var("x", (2, 1)))
-    model = relayq.build(module_of([ops.reduce_prod(scales, axes=(0,)), zero_points]))
+    model = relayq.build(module_of([uncompiled(scales, axes=(0,)), zero_points]))
     product, zero_points = model([[510], [-765]])
     assert (product.item(), zero_points.tolist()) == (pytest.approx(6), [[0], [255]])

@@ -8,10 +8,9 @@ from relayq import ops
 from relayq.export.bundle import processor, to_bundle
 from relayq.export.bundle.native import Status
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
-from relayq.ops import indexing
 from support.bundles import Built, on_x86, require_tools
 from support.files import quantized_digits, taking
-from support.kernels import module_of, var
+from support.kernels import module_of, uncompiled, var
 
 
 def assert_fails(result, text):
@@ -21,9 +20,11 @@ def assert_fails(result, text):
 
 def test_operators_without_kernels_are_named(tmp_path):
     x = var("x", (3, 4))
-    best = indexing.top_k(x + x, k=2, axis=1).replace(name="best")
-    worst = indexing.top_k(x, k=2, axis=0, largest=False).replace(name="worst")
-    with pytest.raises(relayq.Error, match=r"top_k at 'best', top_k at 'worst'; .* relayq.cut"):
+    best = uncompiled(x + x, axes=[1]).replace(name="best")
+    worst = uncompiled(x, axes=[0]).replace(name="worst")
+    with pytest.raises(
+        relayq.Error, match=r"test.slow at 'best', test.slow at 'worst'; .* relayq.cut"
+    ):
         to_bundle(module_of([best, worst]), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

@@ -1,13 +1,15 @@
 """Every formula means the same in registers as in NumPy."""
 
+import math
+
 import numpy as np
 import pytest
 
 import relayq
 from relayq import ops
 from relayq.ir import const
-from relayq.ops import qnn
-from support.kernels import check, draw, module_of, on_every_target, var
+from relayq.ops import qnn, special
+from support.kernels import check, draw, kernels_of, module_of, on_every_target, var
 
 pytestmark = on_every_target
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.5, 2.5, 1e-20, 3.9, -9, 80, -100, 1e30, np.inf, -np.inf, np.nan]
@@ -59,6 +61,68 @@ def test_integer_operators_wrap_and_never_trap(target, dtype):
     binary = (ops.multiply, ops.divide, ops.left_shift, ops.right_shift, ops.maximum, ops.less)
     outputs = [op(a, b) for op in binary] + [ops.saturate(b, dtype="uint8"), ops.absolute(b)]
     check(outputs, None, target, {"a": edges[:, None], "b": edges})
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_integer_remainders_and_powers(target, dtype):
+    limits = np.iinfo(dtype)
+    edges = np.array([0, 1, 2, 7, 100, -1, -2, -7, limits.max, limits.min]).astype(dtype)
+    a, b = var("a", (len(edges), 1), dtype), var("b", edges.shape, dtype)
+    # NumPy refuses the lowest integer as an exponent.
+    outputs = [special.mod(a, b), special.fmod(a, b), ops.power(a, const(edges[:-1]))]
+    check(outputs, None, target, {"a": edges[:, None], "b": edges})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_float_remainders(target, dtype):
+    edges = np.array(EDGES, dtype)
+    a, b = var("a", (len(edges), 1), dtype), var("b", edges.shape, dtype)
+    outputs = [special.mod(a, b), special.fmod(a, b)]
+    check(outputs, None, target, {"a": edges[:, None], "b": edges}, tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-14)])
+def test_functions_of_the_c_library(target, dtype, tolerance):
+    functions = [special.tan, special.asin, special.acos, special.atan, special.sinh, special.cosh]
+    functions += [special.asinh, special.acosh, special.atanh, special.expm1]
+    if dtype == "float64":
+        functions += [ops.exp, ops.erf, ops.tanh, ops.sin, ops.cos, ops.gelu]
+    x = np.array([*EDGES, *np.linspace(-3, 3, 38)], dtype)
+    given = var("x", x.shape, dtype)
+    mod = module_of([op(given) for op in functions])
+    model = relayq.build(mod, target=target)
+    np.testing.assert_allclose(model(x), relayq.build(mod, target="reference")(x), tolerance)
+    assert "interpreter" not in kernels_of(model, {"x": x})
+
+
+def test_sines_and_cosines_of_large_angles_are_within_one_rounding(target):
+    rotary = np.outer(np.arange(0, 100_001, 37), 10_000 ** -np.linspace(0, 1, 8)).ravel()
+    zeros = np.arange(1, 3_000_000, 997) * (np.pi / 2)
+    x = np.float32([*rotary, *-rotary, *zeros, *np.geomspace(1e-38, 3e38, 999)])
+    given = var("x", x.shape)
+    sines, cosines = relayq.build(module_of([ops.sin(given), ops.cos(given)]), target=target)(x)
+    np.testing.assert_allclose(sines, np.sin(np.float64(x)), rtol=6.2e-8)
+    np.testing.assert_allclose(cosines, np.cos(np.float64(x)), rtol=6.2e-8)
+
+
+@pytest.mark.parametrize(
+    ("exact", "reach"), [(8, 128), (16, 128), (16, 256), (32, 1024), (80, 800)]
+)
+def test_buckets_of_relative_positions_change_at_the_right_distances(target, exact, reach):
+    """T5 and WavLM cut a logarithm off, which is a whole number at some distances."""
+    distances = np.arange(exact, 5000)
+    ratio = ops.cast(var("d", distances.shape, "int64"), dtype="float32") / float(exact)
+    buckets = ops.cast(ops.log(ratio) / math.log(reach / exact) * float(exact), dtype="int64")
+    check(buckets, None, target, {"d": distances})
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "int64"])
+def test_float16_to_and_from_integers(target, dtype):
+    whole = np.array([0, 1, 100, 2049, 2051, 65519, 65520, -7, 2**30 + 1]).astype(dtype)
+    halves = np.float16([0, 0.5, 1, 2.5, 99.9, 255])
+    a, b = var("a", whole.shape, dtype), var("b", halves.shape, "float16")
+    outputs = [ops.cast(a, dtype="float16"), *(ops.cast(b, dtype=t) for t in (dtype, "float64"))]
+    check(outputs, None, target, {"a": whole, "b": halves}, tolerance=0)
 
 
 def test_booleans_and_casts(target):

@@ -47,6 +47,23 @@ def test_long_sums_neither_wrap_nor_drift(target, shape, axes):
     check(outputs, None, target, feed, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("axes", [(0,), (2,), (0, 2)])
+def test_products_and_float64_means(target, axes):
+    rng, shape = np.random.default_rng(0), (3, 2, 37)
+    x, odd = var("x", shape), var("odd", shape, "int64")
+    outputs = [ops.reduce_prod(x, axes=axes), ops.reduce_prod(odd, axes=axes)]
+    outputs.append(ops.mean(var("wide", shape, "float64"), axes=axes))
+    check(outputs, rng, target, {"odd": draw(rng, shape, "int64") | 1})
+
+
+@pytest.mark.parametrize("shape", [(9000, 1), (1, 9000)])
+def test_a_product_overflows_only_if_its_running_product_does(target, shape):
+    rows = [np.tile([2.0**100, 2.0**-100], 4500), np.append(0, np.full(8999, 2))]
+    feed = {name: np.float32(row).reshape(shape) for name, row in zip("ab", rows, strict=True)}
+    outputs = [ops.reduce_prod(var(name, shape), axes=[shape.index(9000)]) for name in feed]
+    check(outputs, None, target, feed, tolerance=0)
+
+
 def test_nan_reaches_the_result_of_a_maximum(target):
     x = var("x", (1, 20, 4, 4))
     values = draw(np.random.default_rng(0), x.shape)

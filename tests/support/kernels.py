@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.ir import Function, TensorType, const, free_vars, variable
+from relayq import ops
+from relayq.ir import Function, Op, TensorType, const, free_vars, variable
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS
 from relayq.ops import qnn
 from relayq.runtime.features import host_features
@@ -16,6 +17,9 @@ on_every_target = pytest.mark.parametrize(
     "target",
     [pytest.param(name, marks=[pytest.mark.slow] * (name in TARGETS[1:-1])) for name in TARGETS],
 )
+
+# A product over some axes, as an operator that only the interpreter runs.
+uncompiled = Op("test.slow", ops.reduce_prod.infer, ops.reduce_prod.evaluate)
 
 
 def var(name, shape, dtype="float32"):

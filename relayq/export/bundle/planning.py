@@ -11,7 +11,6 @@ from relayq.backend.device import Plan
 from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.errors import Error, listed
-from relayq.export.bundle.expansion import expanded
 from relayq.ir import ITEM, Dim, Function, Node, Symbolic, TensorType, dims, fixed, specialize
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
@@ -72,7 +71,7 @@ def plan(
     if _interpreted(lowered, device):
         sized = Simplify().run(specialize(function, sizes))
         _require_fixed_sizes(sized)
-        lowered = lower(expanded(sized), device)
+        lowered = lower(sized, device)
     if nodes := _interpreted(lowered, device):
         names = dict.fromkeys(f"{node.op.name} at {node.label!r}" for node in nodes)
         raise Error(
