@@ -24,7 +24,7 @@ from support.kernels import module_of, rescaled, var, weights_for
 MACOS, WINDOWS = "arm64-apple-darwin24.1.0", "x86_64-pc-windows-msvc"
 WINDOWS_ON_ARM = "aarch64-pc-windows-msvc"
 NEON_DOT = NeonDot(("dotprod", "neon"))
-C_LIBRARY = {"memcpy", "memset", "sinf", "cosf", "logf", "powf", "floorf"}
+C_LIBRARY = {"memcpy", "memset", "sin", "cos", "logf", "powf", "floorf"}
 
 
 def kernels_of_a_model(isa):
@@ -82,7 +82,7 @@ def test_objects_for_apple_silicon_are_mach_o_and_need_only_its_c_library(on_mac
         assert exported == {"_entry"}
         needed |= undefined
     assert "_logf" in needed
-    assert needed <= {f"_{name}" for name in (*C_LIBRARY, "bzero", "__sincosf_stret")}
+    assert needed <= {f"_{name}" for name in (*C_LIBRARY, "bzero", "__sincos_stret")}
 
 
 def test_code_for_apple_silicon_has_the_dot_product_and_leaves_x18_alone(on_macos):
