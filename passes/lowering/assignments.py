@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Node, Uses, fixed, rule
+from relayq.ir import Array, Dim, Node, Uses, fixed, rule
 from relayq.ops import indexing
 from relayq.passes.base import RulePass
 from relayq.passes.simplification.matching import after_measured_sizes, reshaped
@@ -19,31 +22,57 @@ _MOST_PARTS = 16
 def concatenate_round_box(node: Node, uses: Uses) -> Node | None:
     """Indices that list a box in order replace it, and leave what lies before and after it."""
     x, indices, updates = node.inputs
-    if node.attrs["combine"] is not None or not indices.is_const or not indices.value.size:
+    if node.attrs["combine"] is not None or not indices.is_const:
         return None
     depth = indices.value.shape[-1]
-    sizes, rest = x.shape[:depth], x.shape[depth:]
-    if not all(isinstance(n, int) for n in sizes) or updates.shape[indices.rank - 1 :] != rest:
+    spans, rest = _spans(indices.value.reshape(-1, depth), x.shape[:depth]), x.shape[depth:]
+    if spans is None or updates.shape[indices.rank - 1 :] != rest:
         return None
-    given = indices.value.reshape(-1, depth).astype(np.int64)
-    places = np.where(given < 0, given + fixed(sizes), given)
+    box = reshaped(updates, (*map(len, spans), *rest))
+    return _with_box(x, box, list(enumerate(spans)))
+
+
+@rule(indexing.scatter, avoid=after_measured_sizes)
+def concatenate_round_span(node: Node, uses: Uses) -> Node | None:
+    """The same for indices that count along their axis, alike at every place of the others."""
+    (x, indices, updates), axis = node.inputs, node.attrs["axis"]
+    given = indices.inputs[0] if indices.op is ops.broadcast_to else indices
+    if node.attrs["combine"] is not None or not given.is_const or not given.value.size:
+        return None
+    lines = np.moveaxis(given.value[(np.newaxis,) * (x.rank - given.rank)], axis, -1)
+    line = lines[(0,) * (x.rank - 1)]
+    whole = (*x.shape[:axis], len(line), *x.shape[axis + 1 :])
+    if (lines != line).any() or not indices.shape == updates.shape == whole:
+        return None
+    spans = _spans(line[:, np.newaxis], [x.shape[axis]])
+    return None if spans is None else _with_box(x, updates, [(axis, spans[0])])
+
+
+def _spans(rows: Array, shape: Sequence[Dim]) -> list[range] | None:
+    """The box whose positions the rows list in order, if it lies within fixed sizes."""
+    if not rows.size or not all(isinstance(size, int) for size in shape):
+        return None
+    sizes = np.array(shape, np.int64)
+    places = np.where(rows < 0, rows + sizes, rows)
     if ((places < 0) | (places >= sizes)).any():
         return None
-    begin, extent = places[0], places[-1] - places[0] + 1
-    if extent.min() < 1 or extent.prod() != len(places):
+    spans = list(map(range, places[0], places[-1] + 1))
+    extent = list(map(len, spans))
+    if math.prod(extent) != len(places):
         return None
-    if (places - begin != np.indices(extent).reshape(depth, -1).T).any():
-        return None
-    return _with_box(x, reshaped(updates, (*extent.tolist(), *rest)), begin.tolist())
+    in_order = np.indices(extent).reshape(len(extent), -1).T + places[0]
+    return spans if (places == in_order).all() else None
 
 
-def _with_box(x: Node, box: Node, begin: list[int], axis: int = 0) -> Node:
-    if axis == len(begin):
+def _with_box(x: Node, box: Node, spans: list[tuple[int, range]]) -> Node:
+    if not spans:
         return box
-    size, extent = fixed([x.shape[axis], box.shape[axis]])
-    start, end = begin[axis], begin[axis] + extent
-    middle = _with_box(_joined(_parts(x, axis, start, end), axis), box, begin, axis + 1)
-    return _joined([*_parts(x, axis, 0, start), middle, *_parts(x, axis, end, size)], axis)
+    (axis, span), *others = spans
+    (size,) = fixed([x.shape[axis]])
+    middle = _with_box(_joined(_parts(x, axis, span.start, span.stop), axis), box, others)
+    return _joined(
+        [*_parts(x, axis, 0, span.start), middle, *_parts(x, axis, span.stop, size)], axis
+    )
 
 
 def _parts(x: Node, axis: int, start: int, end: int) -> list[Node]:
@@ -70,4 +99,10 @@ def _joined(parts: list[Node], axis: int) -> Node:
 class LowerAssignments(RulePass):
     """Spell scatters into a box as concatenations, which their producers write straight into."""
 
-    rules = (concatenate_round_box, drop_whole_slice, merge_slices, slice_one_part)
+    rules = (
+        concatenate_round_box,
+        concatenate_round_span,
+        drop_whole_slice,
+        merge_slices,
+        slice_one_part,
+    )

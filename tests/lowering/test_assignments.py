@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from relayq import assert_structural_equal, parse
+from relayq import assert_structural_equal, ops, parse
 from relayq.ir import const
 from relayq.ops import indexing
 from relayq.transform import LowerAssignments
@@ -49,3 +49,19 @@ def test_assignments_to_boxes_are_copies(seed):
         versions.append(indexing.scatter_nd(versions[-1], const(places), updates))
     kernels = check([versions[-1], versions[rng.integers(6)]], rng, "cpu", tolerance=0)
     assert set(kernels) == {"copy"}
+
+
+@pytest.mark.parametrize(
+    ("places", "shape", "is_slice"),
+    [
+        ([[[1], [2]]], (2, 2, 3), True),
+        (-1, (2, 1, 3), True),
+        (-1, (2, 2, 3), False),
+        ([[[1], [2]]], (2, 2, 2), False),
+        ([0, 0, 1], (2, 1, 3), False),
+    ],
+)
+def test_elements_that_fill_a_span_are_copies(places, shape, is_slice):
+    indices = ops.broadcast_to(const(places, "int64"), shape=shape)
+    y = indexing.scatter(var("x", (2, 4, 3)), indices, var("u", shape), axis=1)
+    assert (set(check(y, np.random.default_rng(0), "cpu", tolerance=0)) == {"copy"}) == is_slice
