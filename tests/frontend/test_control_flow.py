@@ -1,11 +1,13 @@
 """If, Loop, Scan, sequences and functions."""
 
 import numpy as np
+import onnx
 import pytest
 
 import relayq
 from relayq.frontend import from_onnx
 from relayq.ir import symbol
+from support import run_onnxruntime, shared_path
 from support.onnx_models import assert_matches_onnxruntime, normal, op_names, parse_onnx
 
 targets = pytest.mark.parametrize("target", ["reference", "cpu"])
@@ -60,6 +62,47 @@ def test_a_branch_that_sizes_decide_is_inlined(width, shape):
 def test_branches_of_different_ranks_ask_for_a_shape():
     with pytest.raises(relayq.Error, match="fix them with `shape=`"):
         from_onnx(SQUEEZE_IF_ONE)
+
+
+def one_branch_for_each_rate(second):
+    return parse_onnx(
+        f"""g (float[n] x, bool fast) => (float[] y) {{
+            y = If(fast) <
+                then_branch = a () => (float[] p) {{ p = Reshape(x, four) }},
+                else_branch = b () => (float[] q) {{ {second} }}> }}""",
+        four=[2, 2], six=[2, 3],
+    )  # fmt: skip
+
+
+@targets
+@pytest.mark.parametrize(("length", "fast"), [(4, True), (6, False)])
+def test_a_branch_for_other_sizes_fails_only_when_it_is_taken(target, length, fast):
+    mod, params = from_onnx(one_branch_for_each_rate("q = Reshape(x, six)"), {"x": (length,)})
+    model, x = relayq.build(mod, params=params, target=target), normal(length)
+    np.testing.assert_array_equal(model(x, fast), x.reshape(2, -1))
+    with pytest.raises(relayq.Error, match=r"a branch that does not fit .* the Reshape node"):
+        model(x, not fast)
+
+
+@pytest.mark.parametrize(
+    ("second", "length", "message"),
+    [
+        ("q = Reshape(x, six)", 5, "5 elements"),
+        ("axis = Cast<to = 7>(fast) q = Squeeze(x, axis)", 4, "must be a constant"),
+    ],
+)
+def test_no_branch_that_fits_or_one_that_is_unsupported_is_refused(second, length, message):
+    with pytest.raises(relayq.Error, match=message):
+        from_onnx(one_branch_for_each_rate(second), {"x": (length,)})
+
+
+def test_silero_vad_at_16_khz():
+    model = onnx.load(shared_path("models/onnx/silero_vad.onnx"))
+    feed = {"input": normal(1, 576) / 9, "state": normal(2, 1, 128), "sr": np.array(16000)}
+    mod, params = from_onnx(model, {name: x.shape for name, x in feed.items()})
+    expected = run_onnxruntime(model, feed).values()
+    for got, want in zip(relayq.build(mod, params).run(feed).values(), expected, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
 
 
 @targets

@@ -57,6 +57,10 @@ class Unsupported(Error):
     """A valid node that its converter cannot express."""
 
 
+class NodeError(Error):
+    """An error whose message names the node already."""
+
+
 class NeedsValues(Exception):
     """Asks a caller who has the values of these inputs to import again with them as constants."""
 

@@ -21,6 +21,7 @@ from relayq.frontend.onnx.call import (
     Call,
     Chunks,
     Converter,
+    NodeError,
     Stacked,
     Tensors,
     Unsupported,
@@ -46,10 +47,6 @@ class Model:
     # For each loop, the (state, axis) pairs whose size its body changes. A loop around it converts
     # it again, and would take exponential time if it had to find them again.
     varying: dict[tuple[Origin, int], set[tuple[int, int]]] = field(default_factory=dict)
-
-
-class NodeError(Error):
-    """An error whose message names the node already."""
 
 
 def default_opset(imports: Iterable[OperatorSetIdProto], otherwise: int) -> int:

@@ -7,10 +7,20 @@ import numpy as np
 from onnx import GraphProto
 
 from relayq import ops
+from relayq.errors import Error
 from relayq.frontend import compose
-from relayq.frontend.onnx.call import Call, Stacked, Tensors, Value, converts, supports
+from relayq.frontend.onnx.call import (
+    Call,
+    NodeError,
+    Stacked,
+    Tensors,
+    Unsupported,
+    Value,
+    converts,
+    supports,
+)
 from relayq.frontend.onnx.converters.sequences import rows
-from relayq.ir import Dim, Function, Node, TensorType, const, dims
+from relayq.ir import Condition, Dim, Function, Node, TensorType, const, dims
 from relayq.ir.types import require
 from relayq.ops import control
 
@@ -18,6 +28,10 @@ from relayq.ops import control
 Step = Callable[[Node, Node, list[Value]], Sequence[Value]]
 
 _STATIC_HINT = "if that depends on the inputs' shapes, fix them with `shape=`"
+
+
+class RanksDiffer(Error):
+    """ONNX allows what no type here can describe."""
 
 
 def _tensor(value: Value) -> Node:
@@ -34,13 +48,47 @@ def _results(node: Node, models: Sequence[Value]) -> list[Value]:
 
 def _common_type(call: Call, start: int, a: TensorType, b: TensorType) -> TensorType:
     """A type, as seen from outside a body, for a tensor that has either of two."""
-    same = (a.dtype, a.rank) == (b.dtype, b.rank)
-    require(same, f"a result is either {a} or {b}, and must have one rank; {_STATIC_HINT}")
+    if (a.dtype, a.rank) != (b.dtype, b.rank):
+        raise RanksDiffer(f"a result is either {a} or {b}, and must have one rank; {_STATIC_HINT}")
     builder = call.builder
     return a.with_shape(
         m if m == n and not builder.is_inner(m, start) else builder.data_symbol("size")
         for m, n in zip(a.shape, b.shape, strict=True)
     )
+
+
+def _branches(
+    call: Call, start: int, graphs: Sequence[GraphProto]
+) -> tuple[list[list[Value]], list[list[Condition]]]:
+    """The results and the conditions of each.
+
+    A branch may be for other sizes than the inputs were given, as one for each sample rate is. It
+    then has no meaning, and only the call that takes it is refused.
+    """
+    values: dict[int, list[Value]] = {}
+    conditions: list[list[Condition]] = []
+    for number, graph in enumerate(graphs):
+        with call.builder.conditions_apart() as found:
+            try:
+                values[number] = call.scope.subgraph(graph, [], body=True)
+            except NodeError as problem:
+                is_our_limit = isinstance(problem.__cause__, Unsupported | RanksDiffer)
+                if is_our_limit or (number and not values):
+                    raise
+                reason = f"took a branch that does not fit the inputs' shapes: {problem}"
+                found[:] = [call.condition(0, "equal", 1, reason)]
+        conditions.append(found)
+    some = next(iter(values.values()))
+    results = [values.get(n) or [_blank(call, start, value) for value in some] for n in range(2)]
+    return results, conditions
+
+
+def _blank(call: Call, start: int, value: Value) -> Value:
+    """Stands for a result that is never computed."""
+    like = _tensor(value)
+    shape = [0 if call.builder.is_inner(size, start) else size for size in like.shape]
+    fill = const(np.nan if compose.is_float(like) else 0, like.dtype)
+    return _like(value, compose.broadcast_to(fill, shape))
 
 
 @converts("If")
@@ -50,11 +98,7 @@ def if_(
     if (known := call.builder.number(condition)) is not None:
         return call.scope.subgraph(then_branch if known.item() else else_branch, [], body=False)
     start = call.builder.now
-    values, conditions = [], []
-    for graph in (then_branch, else_branch):
-        with call.builder.conditions_apart() as found:
-            values.append(call.scope.subgraph(graph, [], body=True))
-        conditions.append(found)
+    values, conditions = _branches(call, start, (then_branch, else_branch))
     yes, no = (call.accept(*map(_tensor, branch)) for branch in values)
     types = [_common_type(call, start, a.tensor, b.tensor) for a, b in zip(yes, no, strict=True)]
     branches, captured = call.builder.close(start, [], yes, no)

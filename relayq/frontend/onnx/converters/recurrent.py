@@ -52,6 +52,7 @@ def recurrent_layer(
 ) -> list[Node]:
     op, directions = _OPS[call.op_type], _REVERSED[direction]
     x = compose.move_axis(x, layout, 0)
+    require(x.rank == 3, f"its input must have three axes, not {x.rank}")
     steps, batch, _ = x.shape
     shape = (len(directions), batch, recurrence.shape[2])
     blank = compose.move_axis(compose.zeros(shape, x.dtype), 0, layout)
