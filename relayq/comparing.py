@@ -7,12 +7,14 @@ from typing import Any
 
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Symbolic, require_module, specialize
+from relayq.ir.function import STATE
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.meanings import module_meanings
 from relayq.quantization import simplified
 from relayq.report.comparison import Comparison
 from relayq.report.measuring import measure
+from relayq.tuning.recordings import with_carried_state
 
 
 def compare(
@@ -20,12 +22,15 @@ def compare(
 ) -> Comparison:
     """The error of each layer and output of `qmod`, against `mod` with its `params`.
 
-    `dataset` is any iterable of batches, and is read once.
+    `dataset` is any iterable of batches, and is read once. If `qmod` has state and the batches are
+    consecutive chunks, each model carries its own, so that drift shows.
     """
     if RECIPE in require_module(mod).attrs:
         raise Error("compare takes the float module first, but that one is quantized")
     qmod = name_layers(require_module(qmod))
     reference = _aligned(simplified(mod, params).main, qmod.main)
+    attrs = {key: value for key, value in qmod.attrs.items() if key == STATE}
+    dataset = with_carried_state(dataset, IRModule({"main": reference}, attrs))
     return measure(reference, qmod, module_meanings(qmod), dataset)
 
 

@@ -53,8 +53,8 @@ class Model:
         self.outputs = [
             _info(codes, *pair) for pair in zip(main.output_names, main.outputs, strict=True)
         ]
-        zero_points = {info.name: info.zero_point for info in self.inputs}
-        self._state = State(main, pairs_of(mod), zero_points)
+        zeros = {info.name: info.zero_point for info in self.inputs}
+        self._state = State(main, pairs_of(mod), zeros)
         self._chunk_signature = Signature(self._state.chunk, takes_device_arrays=target == CUDA)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:

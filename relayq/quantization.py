@@ -23,10 +23,12 @@ from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant, Simplify
+from relayq.runtime.state import with_state
 from relayq.tuning.diagnosis import check_data
 from relayq.tuning.distribute import observe_on
 from relayq.tuning.goals import Goal, MetricGoal
 from relayq.tuning.observe import adopted, observe, tensors_to_profile
+from relayq.tuning.recordings import with_carried_state, with_excerpt
 from relayq.tuning.tuner import tune, without_data
 
 # Only `quantize` reads these, so a module does not record them.
@@ -112,9 +114,9 @@ class _Data:
             found = adopted(self._profile, function)
         elif self._dataset is not None:
             tensors = tensors_to_profile(function, config)
-            found = observe(
-                function, tensors, self._dataset, ranges_only=mode in ("max", "global_scale")
-            )
+            dataset = with_carried_state(self._dataset, mod)
+            found = observe(function, tensors, dataset, ranges_only=mode in ("max", "global_scale"))
+            found = with_excerpt(found, dataset)
         else:
             return without_data(mod, config)
         if mode != "global_scale":
@@ -128,22 +130,24 @@ def quantize(
     dataset: Any = None,
     *,
     profile: Profile | None = None,
+    state: Mapping[str, str] | None = None,
     **options: Any,
 ) -> IRModule:
     """An integer module with the weights bound, and the same inputs and outputs.
 
     `dataset` is any iterable of batches, and is read once. `options` are those of `qconfig`.
+    With `state`, as for `build`, the batches are consecutive chunks, and the result remembers it.
     """
     with qconfig(**options) as config:
         data, realize = _Data(dataset, profile), Sequential([Realize(), FoldConstant()])
     if PREQUANTIZED in require_module(mod).attrs:  # a model that came with its scales keeps them
         if config.has_budget:
             raise Error("a budget needs the float model, but this one was imported quantized")
-        result = BindParams(params)(mod)
+        result = with_state(BindParams(params)(mod), state)
     else:
         data.require_for(config)
         weights = _borrowing(params)
-        mod = _simplified(mod, weights)
+        mod = with_state(_simplified(mod, weights), state)
         result = data.calibrated(mod, config, _metric_goal(mod, config, realize))
         result = weights.detached(result if config.do_simulation else realize(result))
     if config.partition_conversions == "disabled" or config.do_simulation:
@@ -163,15 +167,17 @@ def profile(
     dataset: Any,
     *,
     executor: Executor | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Profile:
     """What calibration keeps of a dataset, for `quantize(..., profile=...)` with any options.
 
     With an `executor`, the dataset is read here and its batches run on the executor's workers.
     """
-    function = simplified(mod, params).main
+    mod = with_state(simplified(mod, params), state)
+    function, dataset = mod.main, with_carried_state(dataset, mod)
     if executor is None:
-        return observe(function, tensors_to_profile(function), dataset)
-    return observe_on(executor, function, dataset)
+        return with_excerpt(observe(function, tensors_to_profile(function), dataset), dataset)
+    return with_excerpt(observe_on(executor, function, dataset), dataset)
 
 
 def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:

@@ -12,6 +12,7 @@ from relayq.ir import Array, Function, IRModule, Node, const, dims
 from relayq.ir.function import FALLBACK
 from relayq.passes.quantization.attributes import BOUNDS
 from relayq.passes.quantization.profiling.statistics import HUGE
+from relayq.runtime.state import pairs_of
 
 CHECK = "range check"  # what profiles call its steps
 
@@ -31,8 +32,12 @@ class Bounds(NamedTuple):
 
 
 def bounds_of(mod: IRModule) -> list[Bounds]:
-    """None unless the module has a fallback for what lies beyond them."""
+    """None unless the module has a fallback for what lies beyond them.
+
+    A state that grows has none: the test would read all of it on every step.
+    """
     inputs = {param.label for param in mod.main.params}
+    inputs -= {pair.input for pair in pairs_of(mod) if pair.growing_axes}
     rows = mod.attrs.get(BOUNDS, ()) if FALLBACK in mod.attrs else ()
     return [Bounds(*row) for row in rows if row[0] in inputs]
 

@@ -49,6 +49,10 @@ def border_meanings(mod: IRModule) -> dict[str, Meaning]:
     return {name: known[node] for name, node in ends.items() if node in known}
 
 
+def zero_points(mod: IRModule) -> dict[str, int | None]:
+    return {name: meaning.zero_point for name, meaning in border_meanings(mod).items()}
+
+
 def module_meanings(mod: IRModule) -> dict[Node, Meaning]:
     """Those of `main`, with what a cut recorded of its inputs and outputs."""
     main, known = mod.main, meanings(mod.main)

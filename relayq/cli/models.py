@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import relayq
@@ -15,6 +16,7 @@ from relayq.ir import Array, IRModule, specialize
 from relayq.passes.bind import BindParams
 from relayq.runtime.files import as_path, quoted
 from relayq.runtime.shapes import given_sizes
+from relayq.runtime.state import with_state
 
 Shapes = dict[str | None, tuple[int, ...]]  # None stands for the only input
 
@@ -41,6 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-code",
         action="store_true",
         help="let a .pt2 file that you trust run code, as its pickles do",
+    )
+    group.add_argument(
+        "--state",
+        type=values.state_pair,
+        nargs="+",
+        action="extend",
+        metavar="OUTPUT=INPUT",
+        help="outputs that feed inputs of the next call; a * on each side stands for the same text",
     )
     for side, verb in ("inputs", "start"), ("outputs", "end"):
         group.add_argument(
@@ -72,7 +82,19 @@ def load(args: argparse.Namespace) -> IRModule:
     mod = _read(as_path(args.model), args.params, shapes, args.allow_code)
     if args.cut_inputs or args.cut_outputs:
         mod = relayq.cut(mod, args.cut_inputs, args.cut_outputs)
-    return _with_shapes(mod, after_cut)
+    mod = _with_shapes(mod, after_cut)
+    return with_state(mod, _state(args.state, mod.main.output_names) if args.state else None)
+
+
+def _state(patterns: list[tuple[str, str]], outputs: Sequence[str]) -> dict[str, str]:
+    """A pattern that fits no output stays as it is, for the error to name."""
+    state: dict[str, str] = {}
+    for output, input in patterns:
+        pattern = re.escape(output).replace(r"\*", "(.*)")
+        found = filter(None, (re.fullmatch(pattern, name) for name in outputs))
+        pairs = {match[0]: input.replace("*", "".join(match.groups())) for match in found}
+        state |= pairs or {output: input}
+    return state
 
 
 def _read(path: Path, weights: str | None, shapes: Shapes, allow_code: bool) -> IRModule:

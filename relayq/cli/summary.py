@@ -13,6 +13,7 @@ from relayq.model import TensorInfo
 from relayq.report.layers import LayerRow
 from relayq.report.text import noted_table, printable, scale_text, table
 from relayq.report.verdict import Verdict
+from relayq.runtime.state import pairs_of
 
 _NOTABLE_TABLE_BYTES = 1 << 20
 
@@ -23,8 +24,10 @@ def summarize(mod: IRModule) -> Result:
     ends = [_end("input", t) for t in inputs] + [_end("output", t) for t in outputs]
     heading = ("layer", "operator", "precision", "multiply-adds", "input scale", "zero point")
     verdict = Verdict.of(mod, layers)
+    state = {pair.output: pair.input for pair in pairs_of(mod)}
     blocks = [
         table(("", "name", "type", "scale", "zero point"), ends),
+        "\n".join(printable(f"state: {output} feeds {input}") for output, input in state.items()),
         noted_table(
             (*heading, "weight scale"), list(map(_layer, layers)), ([x.reason] for x in layers)
         ),
@@ -32,7 +35,7 @@ def summarize(mod: IRModule) -> Result:
     ]
     sections: dict[str, list[Any]] = {"inputs": inputs, "outputs": outputs, "layers": layers}
     facts = {key: list(map(dataclasses.asdict, rows)) for key, rows in sections.items()}
-    totals = {"accuracy": relayq.accuracy(mod), "shares": verdict.shares}
+    totals = {"accuracy": relayq.accuracy(mod), "shares": verdict.shares, "state": state}
     return Result("\n\n".join(filter(None, blocks)), facts | totals)
 
 

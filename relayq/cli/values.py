@@ -37,5 +37,12 @@ def named_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
         raise ArgumentTypeError(f"expected a shape such as data=1,3,8,8, not {text!r}") from None
 
 
+def state_pair(text: str) -> tuple[str, str]:
+    output, _, input = text.partition("=")
+    if not (output and input) or output.count("*") > 1 or output.count("*") != input.count("*"):
+        raise ArgumentTypeError(f"expected names such as hn=h or 'present.*=past.*', not {text!r}")
+    return output, input
+
+
 def _items(text: str, separator: str) -> list[str]:
     return re.split(separator, unquoted(text.strip()).strip("[](), "))

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from relayq.data.arrays import archive_keys
 from relayq.data.preprocessing import ImageOptions
 from relayq.data.processor_config import read_config
 from relayq.data.samples import File, Sample, SampleFinder
@@ -20,18 +21,12 @@ from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module
 from relayq.passes import batching
 from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BorrowParams
+from relayq.passes.quantization.profiling.dataset import Batch
 from relayq.runtime.files import PathLike, as_path
 from relayq.runtime.limits import require_memory
+from relayq.runtime.state import State, pairs_of
 
 Source: TypeAlias = PathLike | Sequence[PathLike]
-
-
-class Batch(dict[str, Array]):
-    """A feed, with the names of its samples. Rows beyond those only fill a fixed batch size."""
-
-    def __init__(self, feed: Mapping[str, Array], samples: Sequence[str]) -> None:
-        super().__init__(feed)
-        self.samples = tuple(samples)
 
 
 class Dataset:
@@ -44,7 +39,9 @@ class Dataset:
         minibatch: int | None,
         options: ImageOptions,
         config: PathLike | None,
+        in_chunks: bool = False,
     ) -> None:
+        self.in_chunks = in_chunks  # the batches follow each other, and lack the model's state
         self._signature = BatchSignature(function)
         names = self._signature.names
         self.files = tuple(dict.fromkeys(file.path for name in names for file in files[name]))
@@ -58,7 +55,7 @@ class Dataset:
 
         def find(batch: batching.Batch) -> tuple[dict[str, SampleFinder], dict[str, list[Sample]]]:
             finders = {
-                p.label: SampleFinder(p, names, own[p], _own_batch(function, p, batch))
+                p.label: SampleFinder(p, names, own[p], _own_batch(function, p, batch), in_chunks)
                 for p in function.params
             }
             found = {n: [s for file in files[n] for s in f.find(file)] for n, f in finders.items()}
@@ -71,7 +68,7 @@ class Dataset:
             finders, found = find(self._first_axis)
         # Whether the first axis of every input runs over samples, and that of every output.
         self.batched = self._first_axis.size is not None
-        self.outputs_batched = self._first_axis.leads_outputs
+        self.outputs_batched = self._first_axis.leads_outputs and not in_chunks
         # How each input that takes pictures gets them, in words.
         self.pictures = {n: str(f.preprocessing) for n, f in finders.items() if f.preprocessing}
         if options.given and not self.pictures:
@@ -91,7 +88,8 @@ class Dataset:
             )
         self._least_rows = size if isinstance(size, int) else 1
         takes_any = isinstance(size, Symbolic) or (size == 1 and self.outputs_batched)
-        self._batches = _ranges(leading, minibatch if takes_any else self._least_rows)
+        rows = None if in_chunks else minibatch
+        self._batches = _ranges(leading, rows if takes_any else self._least_rows)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -110,7 +108,8 @@ class Dataset:
             if self.pictures and not self.batched:
                 hint = f"; pictures are not joined along its first axis: {self._first_axis.doubt}"
             raise Error(f"{samples[0]!r}: {problem}{hint}") from None
-        return Batch(dict(zip(self._signature.names, arrays, strict=True)), samples)
+        starts = any(column[indices.start].starts_recording for column in self._columns)
+        return Batch(dict(zip(self._signature.names, arrays, strict=True)), samples, starts)
 
 
 def load(
@@ -128,15 +127,31 @@ def load(
     those. For several inputs, give `.npz` files, or a dict of input name to source. With
     `minibatch=None` an array stays whole. `image_options` are those of the command line.
     Where they do not give the range of a picture's values, a `preprocessor_config` file may.
+    For a module with state, a source that lacks the state's inputs gives consecutive chunks.
     """
     known = [field.name for field in dataclasses.fields(ImageOptions)]
     for name in image_options.keys() - known:
         raise Error(f"there is no option {name!r}{suggest(name, [*known, 'minibatch'])}")
     if minibatch is not None and not (isinstance(minibatch, int | np.integer) and minibatch > 0):
         raise Error(f"minibatch must be a positive whole number, not {minibatch!r}")
-    function = BorrowParams(params)(require_module(mod)).main
+    mod = BorrowParams(params)(require_module(mod))
+    state = State(mod.main, pairs_of(mod))
+    in_chunks = bool(state.pairs) and not _gives_state(source, state)
+    if in_chunks and minibatch not in (None, 1):
+        raise Error("a minibatch would join chunks that follow each other; leave the option out")
+    function = state.chunk if in_chunks else mod.main
     files = _files_by_input(source, [param.label for param in function.params])
-    return Dataset(function, files, minibatch, ImageOptions(**image_options), preprocessor_config)
+    options = ImageOptions(**image_options)
+    return Dataset(function, files, minibatch, options, preprocessor_config, in_chunks)
+
+
+def _gives_state(source: Source | Mapping[str, Source], state: State) -> bool:
+    if isinstance(source, Mapping):
+        return not source.keys().isdisjoint(state.names)
+    first = _files(source)[0]
+    keys = archive_keys(first.path) if is_array_file(first.path) and not first.key else None
+    last = f"arr_{len(state.chunk.params) + len(state.names) - 1}"  # as `np.savez` numbers them
+    return not {*state.names, last}.isdisjoint(keys or ())
 
 
 def _files_by_input(

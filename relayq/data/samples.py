@@ -25,19 +25,26 @@ class Sample(NamedTuple):
     name: str
     read: Callable[[], Array]  # of the input's rank
     batch: Hashable  # equal for samples that are stored as one batch
+    starts_recording: bool = False  # the first of several chunks in one array
 
 
 class SampleFinder:
     """Finds the samples of `param`, which is one of the inputs named in `inputs`.
 
-    `batch` is what the graph shows of its first axis.
+    `batch` is what the graph shows of its first axis. With `in_chunks`, the rows of an array that
+    has the input's rank follow each other in time.
     """
 
     def __init__(
-        self, param: Node, inputs: Sequence[str], options: ImageOptions, batch: Batch
+        self,
+        param: Node,
+        inputs: Sequence[str],
+        options: ImageOptions,
+        batch: Batch,
+        in_chunks: bool,
     ) -> None:
         self._param, self._inputs, self._options, self._batch = param, inputs, options, batch
-        self._batched = batch.size is not None
+        self._batched, self._in_chunks = batch.size is not None, in_chunks
         self._read = functools.lru_cache(maxsize=1)(Stored.read)
         self.preprocessing: Preprocessing | None = None  # set once the input gets a picture
 
@@ -60,12 +67,15 @@ class SampleFinder:
         count, are_pictures = len(self._split(stored)), self._holds_pictures(array)
         if not count:
             raise Error(f"{str(stored)!r} has no samples: its shape is {array.shape}")
-        together = count if array.ndim <= self._param.rank else array.shape[1]
+        rows = 1 if self._in_chunks else count
+        together = rows if array.ndim <= self._param.rank else array.shape[1]
         for index in range(count):
             name = f"{stored}[{index}]" if count > 1 else str(stored)
             read = functools.partial(self._entry, stored, index)
             batch = (stored, index // together if self._batched else index)
-            yield self._picture(name, read) if are_pictures else Sample(name, read, batch)
+            sample = self._picture(name, read) if are_pictures else Sample(name, read, batch)
+            has_several = count > (together if self._batched and not are_pictures else 1)
+            yield sample._replace(starts_recording=self._in_chunks and has_several and not index)
 
     @property
     def _described(self) -> str:

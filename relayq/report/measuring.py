@@ -20,6 +20,7 @@ from relayq.report.errors import Histogram, LayerError, OutputError
 from relayq.report.layers import LayerRow, layers
 from relayq.report.probes import Meanings, Pairing, Probe
 from relayq.report.verdict import Verdict
+from relayq.tuning.recordings import Recordings
 from relayq.tuning.running import compiled
 
 _BINS = 64
@@ -39,12 +40,17 @@ def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: An
     bounds = bounds_of(qmod)
     checks = with_range_check(quantized, bounds).outputs[:1] if bounds else ()
     run_exact = _Taps(reference.params, exact_side)
-    run_quantized = _Taps(quantized.params, [*quantized_side, *checks])
+    pairs = dataset.state.pairs if isinstance(dataset, Recordings) else ()
+    carried = {pair.input_index: quantized.outputs[pair.output_index] for pair in pairs}
+    run_quantized = _Taps(quantized.params, [*quantized_side, *checks, *carried.values()])
+    actual: dict[Node, Array] = {}
     signature = BatchSignature(reference)
     calls = beyond_range = 0
     for batch in batches(dataset, reference):
-        for arrays in signature.samples(batch):
-            exact, actual = run_exact(arrays), run_quantized(arrays)
+        own = {n: actual[y] for n, y in carried.items() if dataset.continues}
+        for arrays in [batch] if carried and dataset.is_carried else signature.samples(batch):
+            exact = run_exact(arrays)
+            actual = run_quantized([own.get(n, array) for n, array in enumerate(arrays)])
             for noise, (x, y) in zip(noises, ends, strict=True):
                 noise.add(exact[x], actual[y])
             for watch in distinct:

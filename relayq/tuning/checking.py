@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
-from relayq.ir import Array, Function, IRModule
+from relayq.ir import Function, IRModule
 from relayq.ops.formats import STATIC_UINT8
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import nested_nodes
@@ -14,10 +12,11 @@ from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant
 from relayq.tuning import costs
 from relayq.tuning.constants import CHECK_WORK, FEWEST_CHECKS, MOST_CHECKS, SEARCH_WORK
+from relayq.tuning.drift import Replay
 from relayq.tuning.evidence import Evidence
 from relayq.tuning.judged import behind_outputs, judged_labels, judged_tensors, marked_counterparts
 from relayq.tuning.noise import Noise, Signal, decibels, measure, pooled
-from relayq.tuning.running import compiled
+from relayq.tuning.running import Runner, compiled
 
 # A named mode changes nothing on a check's account, so a rougher one will do.
 _NAMED_MODE_SHARE = 1 / 6
@@ -26,7 +25,8 @@ _NAMED_MODE_SHARE = 1 / 6
 class Checker:
     """Runs as many samples as a model's size allows, the held-out ones first."""
 
-    def __init__(self, function: Function, evidence: Evidence, config: QConfig) -> None:
+    def __init__(self, mod: IRModule, evidence: Evidence, config: QConfig) -> None:
+        function = mod.main
         self._config, self._function = config, function
         self.judged = judged_tensors(function)
         self.labels = judged_labels(function, self.judged)
@@ -38,15 +38,19 @@ class Checker:
         nodes = (node for node, _ in nested_nodes(function))
         each = costs.run_cost(nodes, STATIC_UINT8, evidence.profile.sizes)
         is_rough = config.calibrate_mode != "auto" and not config.has_budget
-        self.samples = every[: max(int(CHECK_WORK * _NAMED_MODE_SHARE**is_rough / each), 2)]
+        runs = max(int(CHECK_WORK * _NAMED_MODE_SHARE**is_rough / each), 2)
+        self.samples = every[:runs]
+        self._replay = Replay(mod, self.judged, evidence.profile.excerpt[:runs])
         self.held_out = min(len(evidence.held_out), len(self.samples))
-        one_check = each * len(self.samples) + costs.compile_cost(function)
+        one_check = each * (len(self.samples) + len(self._replay.steps)) + costs.compile_cost(
+            function
+        )
         self.affordable = int(np.clip(SEARCH_WORK / one_check, FEWEST_CHECKS, MOST_CHECKS))
 
-    def runner(self, calibrated: IRModule) -> Callable[[Sequence[Array]], Sequence[Array]]:
-        """The integer graph, as far as the tensors that are judged."""
+    def runner(self, calibrated: IRModule) -> Runner:
+        """The integer graph, as far as the tensors that are judged, and then any state."""
         main = calibrated.main
-        judged = Function(main.params, marked_counterparts(main))
+        judged = Function(main.params, [*marked_counterparts(main), *self._replay.state_of(main)])
         realized = Realize(**vars(self._config))(calibrated.with_main(judged)).main
         return compiled(FoldConstant().run(realized))
 
@@ -55,13 +59,14 @@ class Checker:
         if not self.signals:
             return pooled(0, [])
         run = self.runner(calibrated)
-        rows = [
-            measure(self.signals, sample.results, run(sample.inputs)) for sample in self.samples
-        ]
+        count = len(self.signals)
+        rows = [measure(self.signals, s.results, run(s.inputs)[:count]) for s in self.samples]
         # A fit flatters its own samples, but one of them that fails is a failure all the same.
-        whole = pooled(len(self.signals), rows, cautious=True)
-        unseen = pooled(len(self.signals), rows[: self.held_out], cautious=True)
-        return whole._replace(ratios=np.maximum(whole.ratios, unseen.ratios))
+        whole = pooled(count, rows, cautious=True)
+        unseen = pooled(count, rows[: self.held_out], cautious=True)
+        drifts = [measure(self.signals, *pair) for pair in self._replay.results(run)]
+        carried = pooled(count, drifts, cautious=True)
+        return whole._replace(ratios=np.max([whole.ratios, unseen.ratios, carried.ratios], 0))
 
     def estimates(self, noise: Noise) -> dict[str, float]:
         """In dB, for each output that could be measured on held-out samples."""

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from relayq import ops
 from relayq.ir import Array, IRModule, Node, walk
+from relayq.ops import recurrent
 from relayq.passes.batching import find_batch
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import BOUNDS
 from relayq.passes.quantization.bounds import Bounds
 from relayq.passes.quantization.layers import bodies, nested_nodes
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
+from relayq.runtime.state import pairs_of
 from relayq.tuning.evidence import Evidence, never_varied
 
 # A tenth past the range clips too little to matter. Two fifths do, however long the data's tail.
@@ -26,24 +29,43 @@ _ENERGY_VALUES = 1024
 _NARROW, _FEWEST_ROWS, _FEWEST_SAMPLES = 1 / 3, 24, 4
 # A column with this share of its values at one end is sparse: its spread says little of its range.
 _SPARSE_SHARE = 0.25
+# A state that reaches this many times its calibrated peak has left what the scales can hold.
+_STATE_SLACK = 2.0
+_SQUASHING = (ops.tanh, ops.sigmoid, *recurrent.INTEGER_FORMS)
 
 
 def with_bounds(calibrated: IRModule, plain: IRModule, evidence: Evidence) -> IRModule:
     """Record them for each float input that a static scale depends on."""
     main = calibrated.main
     rounded = set(walk(filter(_has_static_scale, main.nodes)))
+    state = {main.params[pair.input_index]: pair for pair in pairs_of(plain)}
+    # What only a squashing function reads, as an LSTM's cell, may drift far and do no harm.
+    squashed = {node for node in rounded if node.op in _SQUASHING}
+    felt = set(walk(filter(_has_static_scale, main.nodes), squashed)) if state else rounded
+    rounded -= {x for x, pair in state.items() if pair.growing_axes or x not in felt}
     indices = [i for i, x in enumerate(main.params) if x in rounded and x.dtype == "float32"]
     if not (indices and evidence.samples):
         return calibrated
     by_sample, seen = find_batch(plain.main).size is not None, evidence.profile.by_node(plain.main)
     found = []
     for index in indices:
+        param = plain.main.params[index]
+        if main.params[index] in state:
+            found.append(_of_state(param, by_sample, seen.get(param)))
+            continue
         arrays = [sample.inputs[index] for sample in evidence.samples]
         arrays = [x[None] for batch in arrays for x in batch] if by_sample else arrays
-        param = plain.main.params[index]
         found.append(measure(param, [x for x in arrays if x.size], by_sample, seen.get(param)))
     rows = [tuple(bounds) for bounds in found if bounds]
     return calibrated.with_attrs(**{BOUNDS: rows}) if rows else calibrated
+
+
+def _of_state(param: Node, by_sample: bool, seen: Statistics | None) -> Bounds | None:
+    """Wide and about zero: a state starts there, and a stream outlasts any calibration."""
+    limit = _STATE_SLACK * max(map(abs, seen.pinned or seen.range)) if seen else 0
+    zero, one = np.zeros((), np.float32), np.ones((), np.float32)
+    bounds = Bounds(param.label, by_sample, zero, one, -limit, limit, math.inf, 1, 1)
+    return bounds if 0 < limit < HUGE else None
 
 
 def _has_static_scale(node: Node) -> bool:

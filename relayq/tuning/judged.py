@@ -1,7 +1,7 @@
 """The tensors at which a model's accuracy is measured."""
 
 from relayq import ops
-from relayq.ir import Function, Node, TensorType, walk
+from relayq.ir import Function, Node, Symbolic, TensorType, walk
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import bodies, is_layer, nested_nodes
@@ -36,7 +36,8 @@ def judged_tensors(function: Function) -> list[Node]:
             judged += behind
         elif node not in before_layers and (is_stepped or all(x in scores for x in reached)):
             scores[node] = list(dict.fromkeys(behind))
-    ends = [score for output in function.outputs for score in scores.get(output, [output])]
+    news = (new for output in function.outputs for new in _new_parts(output, function))
+    ends = [score for new in news for score in scores.get(new, [new])]
     return [x for x in dict.fromkeys([*ends, *judged]) if _is_float(x) and x not in chosen]
 
 
@@ -52,7 +53,8 @@ def behind_outputs(function: Function, judged: list[Node]) -> dict[str, list[int
     """For each output's name, the indices of the tensors that stand for it."""
     found = {}
     for name, output in zip(function.output_names, function.outputs, strict=True):
-        sources = {output} if output in judged else set(walk([output]))
+        news = _new_parts(output, function)
+        sources = set(news if set(news) <= set(judged) else walk(news))
         found[name] = [index for index, tensor in enumerate(judged) if tensor in sources]
     return found
 
@@ -63,6 +65,15 @@ def judged_labels(function: Function, judged: list[Node]) -> list[str]:
     return [
         owners.get(index, x.label) if "~" in x.label else x.label for index, x in enumerate(judged)
     ]
+
+
+def _new_parts(output: Node, function: Function) -> list[Node]:
+    """Of a cache, what this call appends. The rest is exact, and would hide any noise."""
+    if output.op is not ops.concatenate:
+        return [output]
+    axis = output.attrs["axis"]
+    caches = {x for x in output.inputs if isinstance(x.shape[axis], Symbolic)} & {*function.params}
+    return [x for x in output.inputs if caches and x not in caches] or [output]
 
 
 def _is_float(node: Node) -> bool:

@@ -92,7 +92,7 @@ class _Tuner:
         self._evidence = weigh(profile, mod.main, config)
         self._ladders = Ladders(mod.main, config)
         self._plain = mod
-        self._checker = Checker(mod.main, self._evidence, config)
+        self._checker = Checker(mod, self._evidence, config)
         self._goal = metric or self._sqnr_goal()
         mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})
         self._builder = Builder(mod, self._evidence.profile, self._evidence.fitting, config)

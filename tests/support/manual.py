@@ -103,6 +103,10 @@ data_loader = torch.utils.data.DataLoader([(x, 0) for x in images])
         packages=("torch", "onnxscript", "transformers"),
         is_slow=True,
     ),
+    "streaming.md": Needs(
+        "import support.manual; support.manual.write_stand_ins(); frames = np.load('frames.npy')",
+        is_slow=True,
+    ),
 }
 
 
@@ -155,14 +159,18 @@ def write_stand_ins():
         "resnet18": "(float[n, 3, 224, 224] x) => (y) { y = Conv<strides = [8, 8]>(x, a) }",
         "gru": """(float[t, 1, 4] x) => (y) {
             [gru] y = GRU<hidden_size = 128>(x, a, b) }""",
+        "vad": """(float[1, 1, 4] x, float[1, 1, 2] h, float[1, 1, 2] c) => (y, hn, cn) {
+            y, hn, cn = LSTM<hidden_size = 2>(x, a, b, , , h, c) }""",
     }
     shapes = {"bert": [(9, 8), (8, 2)], "resnet18": [(4, 3, 8, 8)]}
     shapes["gru"] = [(1, 384, 4), (1, 384, 128)]
+    shapes["vad"] = [(1, 8, 4), (1, 8, 2)]
     for name, graph in graphs.items():
         weights = zip("ab", (rng.random(shape, np.float32) for shape in shapes[name]), strict=False)
         with open(f"{name}.onnx", "wb") as file:
             file.write(parse_onnx(f"g {graph}", **dict(weights)).SerializeToString())
     np.save("ids.npy", rng.integers(0, 9, (4, 6)))
+    np.save("frames.npy", rng.standard_normal((40, 1, 1, 4), np.float32))
     np.save("masks.npy", np.ones((4, 6), np.int64))
     shutil.copytree("images", "photos")
 

@@ -19,6 +19,16 @@ from relayq.runtime.feeds import Signature, as_array
 _PEAKS = 8
 
 
+class Batch(dict[str, Array]):
+    """A feed, with the names of its samples. Rows beyond those only fill a fixed batch size."""
+
+    def __init__(
+        self, feed: Mapping[str, Array], samples: Sequence[str], starts_recording: bool = False
+    ) -> None:
+        super().__init__(feed)
+        self.samples, self.starts_recording = tuple(samples), starts_recording
+
+
 class Peak(NamedTuple):
     """The largest magnitude of one input in one sample."""
 
@@ -59,13 +69,13 @@ def batches(
 ) -> Iterator[list[Array]]:
     """Each item's checked arrays, in input order. A terminal shows the progress."""
     signature = BatchSignature(function)
-    items = _items(dataset, signature, function)
+    items = items_of(dataset, signature, function)
     total = len(items) if isinstance(items, Sized) and not _is_stream(items) else None
     empty = True
     with tqdm(total=total, desc="calibrating", unit="batch", disable=None, leave=False) as bar:
         for index, item in enumerate(items):
             try:
-                arrays = _arrays(item, signature, function)
+                arrays = arrays_of(item, signature, function)
             except Error as problem:
                 raise Error(f"calibration item {index}: {problem}") from None
             if not arrays or any(array.size for array in arrays):
@@ -93,7 +103,7 @@ def _is_array(value: Any) -> bool:
     return any(hasattr(value, name) for name in ("__array__", "__dlpack__", "asnumpy"))
 
 
-def _items(dataset: Any, signature: BatchSignature, function: Function) -> Iterable[Any]:
+def items_of(dataset: Any, signature: BatchSignature, function: Function) -> Iterable[Any]:
     if _is_array(dataset):
         return _split(as_array(dataset), signature, function)
     if isinstance(dataset, Mapping):
@@ -125,7 +135,7 @@ def _split(array: Array, signature: BatchSignature, function: Function) -> Itera
     return [array[start : start + step] for start in starts]
 
 
-def _arrays(item: Any, signature: Signature, function: Function) -> list[Array]:
+def arrays_of(item: Any, signature: Signature, function: Function) -> list[Array]:
     if hasattr(item, "provide_data"):  # what MXNet's iterators yield
         item = item.data
     if _wraps_batch(item, function):

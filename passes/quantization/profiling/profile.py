@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,10 @@ from relayq.runtime.files import PathLike
 _NAMES_SHOWN = 8
 _SAMPLE_COUNT = 64
 SAMPLE_BYTES = 128 << 20
+
+# Consecutive calls of a model with state. One that starts a recording has all the inputs, and the
+# others lack the state.
+Excerpt = Sequence[tuple[Array, ...]]
 
 
 class Sample(NamedTuple):
@@ -44,7 +48,7 @@ class Sample(NamedTuple):
 class Profile:
     """Statistics of a simplified graph's tensors, and a sample of its inputs.
 
-    It holds no scales, so it serves every option. It does not depend on the order of the data.
+    It holds no scales, so it serves every option. Only a state depends on the data's order.
     """
 
     fingerprint: str
@@ -53,6 +57,7 @@ class Profile:
     samples: Mapping[bytes, Sample]  # by key, ascending
     count: int = 0  # of all the samples that were read; 0 if that is not known
     peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)  # by input, highest first
+    excerpt: Excerpt = ()
 
     def merge(self, other: Profile) -> Profile:
         """The profile of both datasets together."""
@@ -71,6 +76,7 @@ class Profile:
                 name: highest([*self.peaks.get(name, ()), *other.peaks.get(name, ())])
                 for name in sorted({*self.peaks, *other.peaks})
             },
+            max(self.excerpt, other.excerpt, key=_rank),
         )
 
     def by_node(self, function: Function) -> dict[Node, Statistics]:
@@ -92,7 +98,7 @@ class Profile:
         peaks = {name: [peak.value for peak in each] for name, each in self.peaks.items()}
         pairs = list(self.samples.values())
         contents = (self.fingerprint, self.tensors, self.sizes, pairs, self.count, peaks)
-        profile_file.write(path, profile_file.Contents(*contents))
+        profile_file.write(path, profile_file.Contents(*contents, self.excerpt))
 
     def __repr__(self) -> str:
         return f"<profile of {len(self.tensors)} tensors, with {len(self.samples)} samples>"
@@ -100,11 +106,16 @@ class Profile:
 
 def load_profile(path: PathLike) -> Profile:
     """Read what `Profile.save` wrote. A range that was edited by hand is used as it stands."""
-    fingerprint, tensors, sizes, pairs, count, values = profile_file.read(path)
+    fingerprint, tensors, sizes, pairs, count, values, excerpt = profile_file.read(path)
     samples = [Sample(*pair) for pair in pairs]
     peaks = {name: highest(map(Peak, each)) for name, each in values.items()}
     chosen = choose_samples({sample.key: sample for sample in samples})
-    return Profile(fingerprint, tensors, sizes, chosen, count, peaks)
+    return Profile(fingerprint, tensors, sizes, chosen, count, peaks, excerpt)
+
+
+def _rank(excerpt: Excerpt) -> tuple[int, list[bytes]]:
+    """The longer is the better. Hashes decide between equals, whichever comes first."""
+    return len(excerpt), [Sample(step, ()).key for step in excerpt]
 
 
 def _difference(names: Collection[str]) -> str:

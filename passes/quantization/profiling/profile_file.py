@@ -35,6 +35,7 @@ class Contents(NamedTuple):
     samples: Sequence[Pair]
     total: int  # of the samples that were read
     peaks: Mapping[str, Sequence[float]]
+    excerpt: Sequence[tuple[Array, ...]]
 
 
 def samples_path(path: PathLike) -> Path:
@@ -42,7 +43,7 @@ def samples_path(path: PathLike) -> Path:
 
 
 def write(path: PathLike, contents: Contents) -> None:
-    fingerprint, tensors, sizes, samples, count, peaks = contents
+    fingerprint, tensors, sizes, samples, count, peaks, excerpt = contents
     arrays = {
         f"sample {number} {side} {index}": array
         for number, pair in enumerate(samples)
@@ -51,6 +52,8 @@ def write(path: PathLike, contents: Contents) -> None:
     }
     for number, statistics in enumerate(tensors.values()):
         arrays |= {f"sums {number} {axis}": x for axis, x in statistics.channel_sums.items()}
+    for number, step in enumerate(excerpt):
+        arrays |= {f"step {number} {index}": array for index, array in enumerate(step)}
     packed = io.BytesIO()
     np.savez(packed, **arrays)  # type: ignore[arg-type]
     beside = samples_path(path)
@@ -107,7 +110,13 @@ def read(path: PathLike) -> Contents:
         count, listed = int(document.get("count", 0)), document.get("peaks", {})
         peaks = {name: list(map(float, values)) for name, values in listed.items()}
         return Contents(
-            str(document["fingerprint"]), tensors, sizes, _samples(arrays), count, peaks
+            str(document["fingerprint"]),
+            tensors,
+            sizes,
+            _samples(arrays),
+            count,
+            peaks,
+            _excerpt(arrays),
         )
     except KeyError as key:
         raise Error(f"cannot load the profile {quoted(path)}: it lacks the entry {key}") from None
@@ -195,3 +204,11 @@ def _samples(arrays: Mapping[tuple[str, ...], Array]) -> list[Pair]:
         if key[0] == "sample":
             sides.setdefault(key[1], ([], []))[key[2] == "1"].append(array)
     return [(tuple(inputs), tuple(results)) for inputs, results in sides.values()]
+
+
+def _excerpt(arrays: Mapping[tuple[str, ...], Array]) -> list[tuple[Array, ...]]:
+    steps: dict[str, list[Array]] = {}
+    for key, array in arrays.items():
+        if key[0] == "step":
+            steps.setdefault(key[1], []).append(array)
+    return list(map(tuple, steps.values()))

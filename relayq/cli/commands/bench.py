@@ -10,6 +10,7 @@ Without --data, float inputs are random and all others are 1.
 import argparse
 import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,8 +22,10 @@ from relayq.ir import Array, Function, Symbolic, dims, fixed
 from relayq.passes.batching import find_batch
 from relayq.report.text import printable
 from relayq.runtime.limits import require_memory
+from relayq.runtime.state import State, pairs_of
 
 _SECONDS, _FEWEST_RUNS, _MOST_PROFILE_RUNS = 2.0, 5, 20
+_BURST = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"how many calls to time (default: as many as take {_SECONDS:g} seconds)",
     )
+    parser.add_argument(
+        "--cache-length",
+        type=values.positive,
+        metavar="N",
+        help="the length that a growing state starts from (default: 0)",
+    )
     models.add_arguments(parser)
     models.add_build_arguments(parser)
     inputs.add_arguments(parser)
@@ -40,10 +49,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     mod = models.load(args)
     dataset = inputs.load(args, mod, minibatch=1)
-    feed = next(iter(dataset)) if dataset else _made_up_feed(mod.main, args.minibatch or 1)
+    state = State(mod.main, pairs_of(mod) if dataset is None or dataset.in_chunks else ())
+    if args.cache_length and not any(pair.growing_axes for pair in state.pairs):
+        raise Error("--cache-length is for a stream whose state grows; name that with --state")
+    function = state.chunk if state.pairs else mod.main
+    feed = next(iter(dataset)) if dataset else _made_up_feed(function, args.minibatch or 1)
     model = models.build(mod, args)
-    times = _milliseconds(model, feed, args.runs)
-    timing = model.profile(feed, repeats=min(len(times), _MOST_PROFILE_RUNS))
+    first = _first_state(model, state, feed, args.cache_length)
+
+    def start() -> relayq.Model | relayq.Stream:
+        return model.stream(first) if state.pairs else model
+
+    times = _milliseconds(start, feed, args.runs)
+    timing = start().profile(feed, repeats=min(len(times), _MOST_PROFILE_RUNS))
     latency = dict(zip(("min", "median", "p90"), np.percentile(times, [0, 50, 90]), strict=True))
     shapes = {name: array.shape for name, array in feed.items()}
     figures = ", ".join(f"{name} {value:.3f} ms" for name, value in latency.items())
@@ -55,14 +73,36 @@ def run(args: argparse.Namespace) -> Result:
     )
 
 
-def _milliseconds(model: relayq.Model, feed: dict[str, Array], runs: int | None) -> list[float]:
-    model.run(feed)  # the first call plans the memory
+def _first_state(
+    model: relayq.Model, state: State, feed: dict[str, Array], length: int | None
+) -> dict[str, Array]:
+    if length is None:
+        return {}
+    stream = model.stream()
+    stream.run(feed)
+    first = stream.state
+    for pair in state.pairs:
+        value = first[pair.input]
+        shape = [length if n in pair.growing_axes else size for n, size in enumerate(value.shape)]
+        require_memory(3 * value.itemsize * math.prod(shape), f"the state {pair.input!r}")
+        first[pair.input] = np.resize(value, shape)
+    return first
+
+
+def _milliseconds(
+    start: Callable[[], relayq.Model | relayq.Stream], feed: dict[str, Array], runs: int | None
+) -> list[float]:
+    """A stream starts again every few calls, so that its cache stays about as long."""
     times: list[float] = []
-    deadline = time.perf_counter() + (0 if runs else _SECONDS)
+    deadline = math.inf
     while len(times) < (runs or _FEWEST_RUNS) or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        model.run(feed)
-        times.append(1e3 * (time.perf_counter() - start))
+        if len(times) % _BURST == 0:
+            caller = start()
+            caller.run(feed)  # a first call finds its memory
+            deadline = min(deadline, time.perf_counter() + (0 if runs else _SECONDS))
+        before = time.perf_counter()
+        caller.run(feed)
+        times.append(1e3 * (time.perf_counter() - before))
     return times
 
 

@@ -16,12 +16,13 @@ from tqdm import tqdm
 from relayq.cli import classes, inputs, models
 from relayq.cli.destinations import SIGNATURE, check_outputs, npy_header
 from relayq.cli.output import Result
-from relayq.data.dataset import Batch
 from relayq.errors import Error
 from relayq.ir import Array
+from relayq.passes.quantization.profiling.dataset import Batch
 from relayq.report.text import printable
 from relayq.runtime.files import atomic_write, quoted
 from relayq.runtime.limits import require_memory
+from relayq.runtime.state import State, pairs_of
 
 Outputs = Mapping[str, Array]
 
@@ -37,18 +38,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    _require_suffix(args.output, ".npz", ".npy")
     mod = models.load(args)
-    ranking = classes.Ranking(args, mod.main.outputs[0].shape)
-    suffixes = (".npz", ".npy") if len(mod.main.outputs) == 1 else (".npz",)
-    if args.output and not args.output.lower().endswith(suffixes):
-        raise Error(f"the name {quoted(args.output)} must end in {' or '.join(suffixes)}")
     dataset = inputs.load(args, mod, minibatch=None)
     assert dataset is not None
+    state = State(mod.main, pairs_of(mod) if dataset.in_chunks else ())
+    shown = state.without_state(mod.main.outputs)
+    if not shown:
+        raise Error("every output of the model is state, so a stream has nothing to show")
+    ranking = classes.Ranking(args, shown[0].shape)
+    if len(shown) > 1:
+        _require_suffix(args.output, ".npz")
     check_outputs([args.output], [args.model, *dataset.files])
     model = models.build(mod, args)
+    stream = model.stream() if dataset.in_chunks else None
     results, kept, kept_bytes = [], [], 0
     for batch in tqdm(dataset, "running", unit="batch", disable=None, leave=False):
-        for name, outputs in _by_sample(batch, model.run(batch), dataset.outputs_batched):
+        if stream and batch.starts_recording:
+            stream.reset()
+        given = (stream or model).run(batch)
+        for name, outputs in _by_sample(batch, given, dataset.outputs_batched):
             results.append(_facts(name, outputs, ranking))
             if args.output:
                 kept.append(outputs)
@@ -59,6 +68,11 @@ def run(args: argparse.Namespace) -> Result:
         _write(_gathered(kept, dataset.batched or bool(dataset.pictures)), args.output)
         lines.append(f"Wrote {quoted(args.output)}.")
     return Result("\n".join(lines), {"results": results, "output": args.output})
+
+
+def _require_suffix(path: str | None, *suffixes: str) -> None:
+    if path and not path.lower().endswith(suffixes):
+        raise Error(f"the name {quoted(path)} must end in {' or '.join(suffixes)}")
 
 
 def _by_sample(batch: Batch, outputs: Outputs, batched: bool) -> Iterator[tuple[str, Outputs]]:
