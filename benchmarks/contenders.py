@@ -1,6 +1,6 @@
 """The ways to run one model that the benchmark compares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,9 +17,9 @@ LIMIT = "int8 limit"
 
 
 class Start(Protocol):
-    """Gets a runtime ready for feeds shaped like the example, quantizing first if it must."""
+    """Gets a runtime ready for feeds shaped like the example, or for any. It may quantize."""
 
-    def __call__(self, threads: int, example: Feed, /) -> Runner: ...
+    def __call__(self, threads: int, example: Feed | None, /) -> Runner: ...
 
 
 @dataclass
@@ -71,19 +71,32 @@ class Contenders:
         )
 
 
+@dataclass
 class KeptContenders(Contenders):
-    """Keeps relayq's quantized model beside the peers', until relayq's code changes."""
+    """Keeps relayq's quantized model beside the peers'."""
+
+    reuse: bool = False
 
     @cached_property
     def quantized(self) -> relayq.IRModule:
-        def write(target: Path) -> None:
-            relayq.save(relayq.quantize(*self.imported, self.calibration), target)
+        def make() -> relayq.IRModule:
+            return relayq.quantize(*self.imported, self.calibration)
 
-        folders = (zoo.REPOSITORY / name for name in ("relayq", "passes", "kernels"))
-        code = b"".join(file.read_bytes() for f in folders for file in sorted(f.rglob("*.py")))
-        return relayq.load(
-            zoo.kept(self.source, self.calibration, "relayq", code, "model.rq", write)
-        )
+        return kept_quantized(self.source, self.calibration, make, self.reuse)
+
+
+def kept_quantized(
+    source: Path, calibration: Sequence[Feed], make: Callable[[], relayq.IRModule], reuse: bool
+) -> relayq.IRModule:
+    """Made again when relayq's code changes or, with `reuse`, only when its version does."""
+
+    def write(target: Path) -> None:
+        relayq.save(make(), target)
+
+    folders = (zoo.REPOSITORY / name for name in ("relayq", "passes", "kernels"))
+    code = (file.read_bytes() for f in folders for file in sorted(f.rglob("*.py")))
+    version = relayq.__version__.encode() if reuse else b"".join(code)
+    return relayq.load(zoo.kept(source, calibration, "relayq", version, "model.rq", write))
 
 
 def runner(model: Any) -> Runner:

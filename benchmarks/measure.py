@@ -14,7 +14,7 @@ from benchmarks.workloads import Feed, Workload
 
 ROUNDS = 5
 _BURST_SECONDS = 0.25
-_PAUSE_SECONDS = 0.15  # lets the last runtime's workers stop spinning
+PAUSE_SECONDS = 0.15  # lets the last runtime's workers stop spinning
 
 
 @dataclass
@@ -48,8 +48,8 @@ def measure(
     macs = 0
     for threads in thread_counts:
         runners: dict[str, Callable[[Feed], object]] = {}
-        for name in _working(results):
-            with _noting_failure(name, results[name]):
+        for name in working(results):
+            with noting_failure(name, results[name]):
                 run = starts[name](threads, feed)
                 run(feed)
                 runners[name] = run
@@ -78,7 +78,7 @@ def latencies_ms(
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS)
             run(feed)
             now = time.perf_counter()
             deadline = now + _BURST_SECONDS
@@ -95,7 +95,7 @@ def _score(
     example = workload.evaluation[0]
     floats = workload.outputs(starts[ONNXRUNTIME_FLOAT](threads, example))
     for name, result in results.items():
-        with _noting_failure(name, result):
+        with noting_failure(name, result):
             outputs = floats
             if name != ONNXRUNTIME_FLOAT:
                 outputs = workload.outputs(starts[name](threads, example))
@@ -105,12 +105,12 @@ def _score(
                 result.top1 = scores.percent_in_class(outputs[0], workload.labels)
 
 
-def _working(results: Mapping[str, Result]) -> list[str]:
+def working(results: Mapping[str, Result]) -> list[str]:
     return [name for name, result in results.items() if result.failure is None and name != LIMIT]
 
 
 @contextmanager
-def _noting_failure(name: str, result: Result) -> Iterator[None]:
+def noting_failure(name: str, result: Result) -> Iterator[None]:
     """A runtime that cannot take a model is a finding, not the end of the run."""
     try:
         yield

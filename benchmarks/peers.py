@@ -104,13 +104,14 @@ def onnxruntime_runner(path: Path, threads: int) -> Runner:
     return lambda feed: session.run(None, feed)
 
 
-def openvino_runner(path: Path, threads: int, example: Feed, float_type: str) -> Runner:
-    """Compiled for the example's shapes alone, which is OpenVINO's fastest form."""
+def openvino_runner(path: Path, threads: int, example: Feed | None, float_type: str) -> Runner:
+    """Compiled for the example's shapes alone, which is OpenVINO's fastest form; or for any."""
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape({name: list(value.shape) for name, value in example.items()})
+    if example is not None:
+        model.reshape({name: list(value.shape) for name, value in example.items()})
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": float_type}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda feed: request.infer(feed, share_inputs=True).to_tuple()

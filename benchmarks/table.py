@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.contenders import RELAYQ_INT8
 from benchmarks.measure import Result
 
 _INT8_EXTENSIONS = ("avx2", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp")
@@ -47,7 +46,10 @@ def header(labels: Sequence[str], figures: Sequence[str]) -> str:
 class Table:
     """Prints a model at a time, so a long run shows its results as they come."""
 
-    def __init__(self, thread_counts: Sequence[int], *, accuracy: bool) -> None:
+    def __init__(
+        self, thread_counts: Sequence[int], *, accuracy: bool, int8_share: bool = True
+    ) -> None:
+        self._int8_share = int8_share
         self._thread_counts, self._accuracy = thread_counts, accuracy
 
     def header(self) -> str:
@@ -56,10 +58,11 @@ class Table:
             figures += [f"{threads(count)}, ms", "Ratio"]
         if self._accuracy:
             figures += ["SQNR, dB", "Agreement, %", "Top-1, %"]
-        return header(["Model", "Runtime"], [*figures, "Int8, %"])
+        return header(["Model", "Runtime"], figures + ["Int8, %"] * self._int8_share)
 
     def rows(self, model: str, results: Mapping[str, Result]) -> str:
-        ours = results[RELAYQ_INT8]
+        """Ratios are to the first of the results."""
+        ours = next(iter(results.values()))
         return "\n".join(
             line(["" if index else model, name, *self._figures(result, ours)])
             for index, (name, result) in enumerate(results.items())
@@ -75,7 +78,8 @@ class Table:
                 ratio = latency / base if base and result is not ours else None
                 cells += [milliseconds(latency), number(ratio, 2)]
         accuracy = [result.sqnr_db, result.agreement, result.top1] if self._accuracy else []
-        return cells + [number(figure, 1) for figure in [*accuracy, result.int8_share]]
+        share = [result.int8_share] * self._int8_share
+        return cells + [number(figure, 1) for figure in accuracy + share]
 
 
 def threads(count: int) -> str:

@@ -103,11 +103,11 @@ def spread(items: Sequence[T], count: int | None) -> list[T]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def _photo_files(folder: Path) -> list[Path]:
+def photo_files(folder: Path) -> list[Path]:
     return sorted(zoo.require(folder / "imagenet-500").glob("*.jpg"))
 
 
-def _as_batch(pixels: Array) -> Array:
+def as_batch(pixels: Array) -> Array:
     """One image, from HWC or HW to float NCHW."""
     return np.ascontiguousarray(np.atleast_3d(pixels).transpose(2, 0, 1)[None], np.float32)
 
@@ -117,9 +117,9 @@ def _photo_workload(name: str, folder: Path, samples: int | None, calibrating: i
 
     def feed(path: Path) -> Feed:
         with Image.open(path) as image:
-            return {"data": _as_batch((np.asarray(image.convert("RGB")) / 255 - mean) / std)}
+            return {"data": as_batch((np.asarray(image.convert("RGB")) / 255 - mean) / std)}
 
-    files = _photo_files(folder)
+    files = photo_files(folder)
     seen = files[:: len(files) // calibrating][:calibrating]
     unseen = spread([path for path in files if path not in seen], samples)
     labels = [int(path.name.partition("_")[0]) for path in unseen]
@@ -132,12 +132,15 @@ def _text_feed(name: str, tokens: Array, length: int = TOKENS) -> Feed:
     return feed | {"token_type_ids": np.zeros_like(ids)} if name == "minilm" else feed
 
 
-def _sentence_workload(name: str, folder: Path, samples: int | None, calibrating: int) -> Workload:
-    def rows(file: str) -> list[list[str]]:
-        text = zoo.require(folder / "sst2" / file).read_text(encoding="utf-8")
-        return [line.split("\t") for line in text.splitlines()]
+def sentences(folder: Path, file: str) -> list[list[str]]:
+    """Each one's text, label and token ids."""
+    text = zoo.require(folder / "sst2" / file).read_text(encoding="utf-8")
+    return [line.split("\t") for line in text.splitlines()]
 
-    seen, unseen = rows("calibration.tsv")[:calibrating], spread(rows("dev.tsv"), samples)
+
+def _sentence_workload(name: str, folder: Path, samples: int | None, calibrating: int) -> Workload:
+    seen = sentences(folder, "calibration.tsv")[:calibrating]
+    unseen = spread(sentences(folder, "dev.tsv"), samples)
     calibration, evaluation = (
         [_text_feed(name, np.array(tokens.split(), np.int64)) for _, _, tokens in part]
         for part in (seen, unseen)
@@ -157,16 +160,16 @@ _Labelled = tuple[list[Feed], list[int]]
 
 def _resized_photos(folder: Path, size: tuple[int, int], mode: str, count: int) -> list[Array]:
     photos = []
-    for path in [*_photo_files(folder)[::-3][: count - 1], folder / "samples/astronaut.png"]:
+    for path in [*photo_files(folder)[::-3][: count - 1], folder / "samples/astronaut.png"]:
         with Image.open(zoo.require(path)) as image:
-            photos.append(_as_batch(np.asarray(image.convert(mode).resize(size))))
+            photos.append(as_batch(np.asarray(image.convert(mode).resize(size))))
     return photos
 
 
 def _digits(folder: Path) -> _Labelled:
     with np.load(zoo.require(folder / "samples/mnist_1000.npz")) as file:
         images, labels = file["images"][::5], file["labels"][::5]
-    return [{"Input3": _as_batch(image) / 255} for image in images], labels.tolist()
+    return [{"Input3": as_batch(image) / 255} for image in images], labels.tolist()
 
 
 def _faces(folder: Path) -> _Labelled:
@@ -187,7 +190,7 @@ def _text_lines(folder: Path) -> _Labelled:
     with np.load(zoo.require(folder / "samples/text_lines.npz")) as file:
         images, labels = file["images"], file["labels"]
     order = np.random.default_rng(0).permutation(len(images))
-    return [{"x": _as_batch(image / 127.5 - 1)} for image in images[order]], labels[order].tolist()
+    return [{"x": as_batch(image / 127.5 - 1)} for image in images[order]], labels[order].tolist()
 
 
 def _luma(folder: Path) -> _Labelled:

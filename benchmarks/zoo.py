@@ -27,6 +27,8 @@ SMALL = (
 )
 
 MODELS = REFERENCE + SMALL
+# Only the benchmark of changing sizes runs these.
+DETECTOR, VOICE, DECODER = "yolox_nano", "piper", "smollm2"
 
 _EXPORT_NEEDS = ("torch", "transformers", "onnxscript", "huggingface_hub")
 
@@ -56,9 +58,9 @@ def _default_folder() -> Path:
 
 def model_path(name: str, data: Path = SHARED) -> Path:
     """A model's ONNX file. A reference model is exported on first use."""
-    if name in SMALL:
+    if name in (*SMALL, DETECTOR):
         return require(data / "models/onnx" / f"{name}.onnx")
-    if name not in REFERENCE:
+    if name not in (*REFERENCE, VOICE, DECODER):
         raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
     path = folder() / f"{name}.onnx"
     if not path.exists():

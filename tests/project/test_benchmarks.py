@@ -7,12 +7,14 @@ import sys
 import numpy as np
 import pytest
 
+import relayq
 from benchmarks import __main__ as command
-from benchmarks import peers, scores, service, summary, workloads, zoo
+from benchmarks import decoding, peers, scores, service, sizes, summary, traffic, workloads, zoo
 from benchmarks.contenders import Contenders
 from benchmarks.measure import Result
 from benchmarks.table import Table
-from support import shared_path, skip_if_unavailable
+from relayq.runtime.state import with_state
+from support import shared_path, skip_if_unavailable, streams
 from support.project import run_python
 
 
@@ -103,6 +105,47 @@ def test_a_run_that_measures_nothing_fails_and_says_why(tmp_path, monkeypatch, c
     monkeypatch.setattr(sys, "argv", ["benchmarks", "mnist-8", "--data", str(tmp_path)])
     assert command.main() == 1
     assert "mnist-8 was left out" in capsys.readouterr().out
+
+
+def test_each_runtime_meets_each_input_once_and_they_take_turns(monkeypatch):
+    monkeypatch.setattr(sizes, "PAUSE_SECONDS", 0)
+    calls = []
+
+    def start(name):
+        return lambda threads, example: lambda feed: calls.append(f"{name}{feed}")
+
+    inputs = traffic.Traffic(None, [], [1, 2, 3, 4], warm_up=0)
+    results = sizes.race({name: start(name) for name in "ab"}, inputs, [1], rounds=2)
+    assert " ".join(calls) == "a0 b0 a1 a3 b1 b3 a2 a4 b2 b4"
+    assert all(result.latency_ms[1] > 0 for result in results.values())
+
+
+def test_the_lead_is_over_the_fastest_peer_of_any_precision():
+    times = {"relayq int8": 2, "slow int8": 9, "quick float": 3}
+    results = {name: Result({1: time}) for name, time in times.items()} | {"broken": Result()}
+    assert cells(sizes.lead_row("net", results, [1])) == [
+        ["net", "relayq int8", "quick float", "1.50"]
+    ]
+
+
+def test_the_cost_of_a_new_size_is_printed(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["sizes", "tiny", "--threads", "1"])
+    assert sizes.main() == 0
+    _, _, row = cells(capsys.readouterr().out)
+    assert row[:3] == ["tiny", "1", "128"]
+    assert float(row[3]) > 0
+
+
+def test_a_token_is_timed_in_a_stream_and_by_hand():
+    ids = relayq.var("input_ids", shape=(1, "tokens"), dtype="int64")
+    past = relayq.var("past", shape=(1, "length", 4))
+    new = relayq.take(relayq.const(np.ones((2000, 4), "float32")), ids, axis=0)
+    mod = streams.module([ids, past], logits=new, present=relayq.concatenate([past, new], 1))
+    rows = cells("\n".join(decoding.rows(with_state(mod, {"present": "past"}), 1, 1, [4, 200])))
+    assert [row[1:3] for row in rows] == [
+        [n, way] for n in ("4", "200") for way in ("stream", "by hand")
+    ]
+    assert all(float(row[3]) > 0 for row in rows)
 
 
 @pytest.mark.slow
