@@ -107,7 +107,7 @@ def test_the_public_names_are_those_that_the_manual_lists():
 def test_a_model_has_no_other_public_members():
     model = relayq.build(quantized_digits(), target="reference")
     public = [name for name in dir(model) if not name.startswith("_")]
-    assert public == ["inputs", "outputs", "profile", "run"]
+    assert public == ["inputs", "outputs", "profile", "run", "stream"]
 
 
 def test_every_variable_of_the_environment_is_listed():
