@@ -43,14 +43,15 @@ def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: An
     pairs = dataset.state.pairs if isinstance(dataset, Recordings) else ()
     carried = {pair.input_index: quantized.outputs[pair.output_index] for pair in pairs}
     run_quantized = _Taps(quantized.params, [*quantized_side, *checks, *carried.values()])
-    actual: dict[Node, Array] = {}
+    own: dict[int, Array] = {}  # the quantized model's state, by the index of its input
     signature = BatchSignature(reference)
     calls = beyond_range = 0
     for batch in batches(dataset, reference):
-        own = {n: actual[y] for n, y in carried.items() if dataset.continues}
         for arrays in [batch] if carried and dataset.is_carried else signature.samples(batch):
+            own = own if carried and dataset.continues else {}
             exact = run_exact(arrays)
             actual = run_quantized([own.get(n, array) for n, array in enumerate(arrays)])
+            own = {n: actual[y].copy() for n, y in carried.items()}  # a loader may reuse its buffer
             for noise, (x, y) in zip(noises, ends, strict=True):
                 noise.add(exact[x], actual[y])
             for watch in distinct:

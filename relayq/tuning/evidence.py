@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -44,6 +45,13 @@ def weigh(profile: Profile, function: Function, config: QConfig) -> Evidence:
         if all(peak_of(sample.inputs[index]) < least for index, least in corrupt.items())
     ]
     samples = sound or samples
+    if corrupt:  # such a chunk would spoil the state of those after it too
+        limit = min(corrupt.values())
+        steps = itertools.takewhile(
+            lambda step: all(peak_of(x) < limit for x in step if x.dtype.kind == "f"),
+            profile.excerpt,
+        )
+        profile = dataclasses.replace(profile, excerpt=list(steps))
     # They are in the order of their hashes, so the split does not depend on the data's order.
     count = len(samples)
     held = max(count // 4, min(count // 3, 8), count > 1)

@@ -111,6 +111,15 @@ def test_a_cache_starts_again_where_the_model_has_no_more_positions():
     assert [len(feed["past"]) for feed in found] == [0, 2, 0, 2, 0]
 
 
+def test_a_corrupt_chunk_costs_no_integer_layer():
+    chunks = CHUNKS.copy()
+    chunks[20, 0] *= 1000
+    with pytest.warns(relayq.AccuracyWarning, match="item 20"):
+        qmod = relayq.quantize(recurrent(), None, chunks, state=H)
+    assert {row.precision for row in relayq.layers(qmod)} == {"int8"}
+    assert relayq.accuracy(qmod)["y"] > 30
+
+
 def test_a_wrong_chunk_is_named():
     with pytest.raises(relayq.Error, match="calibration item 2: input 'x' has shape"):
         relayq.quantize(recurrent(), None, [CHUNKS[0], None, normal(2, 3)], state=H)
