@@ -44,6 +44,7 @@ _WIDE_ROUNDER = 1.5 * 2**52
 # The first part has 30 bits, so its product with the half turns of such an angle is exact.
 _PI_HIGH, _PI_LOW, _LARGEST_ANGLE = 843314856 / 2**28, 1.984187159361081e-09, 2.0**22
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))  # within 7e-10 up to pi / 2
+_LOG_OF_RATIO = tuple(2 / (2 * k + 1) for k in range(7))  # of (1 + x) / (1 - x), over x
 
 LOG_OF_ZERO = -127 * math.log(2)
 
@@ -64,7 +65,6 @@ class VectorMath:
         raise NotImplementedError(name)
 
     sqrt, floor, ceil, rint = map(_float_intrinsic, ("sqrt", "floor", "ceil", "rint"))
-    log = _float_intrinsic("log")  # lane by lane, from libm
     tan, sinh, cosh, expm1 = map(_library, ("tan", "sinh", "cosh", "expm1"))
     arcsin, arccos, arctan = map(_library, ("asin", "acos", "atan"))
     arcsinh, arccosh, arctanh = map(_library, ("asinh", "acosh", "atanh"))
@@ -186,6 +186,20 @@ class VectorMath:
         """A quicker power, which is 0 from `LOG_OF_ZERO` down. A coarse one has 13 bits."""
         return _exp2(x.maximum(LOG_OF_ZERO), math.log2(math.e), _COARSE_EXP2 if coarse else _EXP2)
 
+    def log(self, x: Value) -> Value:
+        """n * log(2) + log(r) with r near 1. It is taken in float64, and so rounds once."""
+        if x.dtype != "float32":
+            return each_lane(self._v, "log", x)
+        # Its exponent field is then that of the power of 2 nearest to the number.
+        bits = x.cast("float64").view("int64")
+        field = (bits + (_bits(1) - _bits(math.sqrt(0.5)))).unsigned() >> 52
+        r = (bits - (field.view("int64") - 1023 << 52)).view("float64")
+        n = (field | _bits(2**52)).view("float64") - (2**52 + 1023)
+        ratio = (r - 1) / (r + 1)
+        result = n.multiply_add(math.log(2), ratio * _polynomial(ratio * ratio, _LOG_OF_RATIO))
+        at_ends = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+        return ((x > 0) & (x < math.inf)).select(result.cast("float32"), at_ends)
+
     def normal_tail(self, x: Value) -> Value:
         if x.dtype == "float64":
             return each_lane(self._v, "erfc", x * math.sqrt(0.5)) / 2
@@ -235,6 +249,10 @@ class VectorMath:
         square = _require(x, "float32") * x
         fit = x * _polynomial(square, p) / _polynomial(square, q)
         return (square < limit * limit).select(fit, x).maximum(-1).minimum(1)
+
+
+def _bits(number: float) -> int:
+    return int(np.float64(number).view(np.int64))
 
 
 def _nearest(x: Value, offset: Value) -> Value:

@@ -24,7 +24,7 @@ from support.kernels import module_of, rescaled, var, weights_for
 MACOS, WINDOWS = "arm64-apple-darwin24.1.0", "x86_64-pc-windows-msvc"
 WINDOWS_ON_ARM = "aarch64-pc-windows-msvc"
 NEON_DOT = NeonDot(("dotprod", "neon"))
-C_LIBRARY = {"memcpy", "memset", "sin", "cos", "logf", "powf", "floorf"}
+C_LIBRARY = {"memcpy", "memset", "sin", "cos", "powf", "floorf"}
 
 
 def kernels_of_a_model(isa):
@@ -81,7 +81,7 @@ def test_objects_for_apple_silicon_are_mach_o_and_need_only_its_c_library(on_mac
         exported, undefined = mach_o_names(image)
         assert exported == {"_entry"}
         needed |= undefined
-    assert "_logf" in needed
+    assert "_powf" in needed
     assert needed <= {f"_{name}" for name in (*C_LIBRARY, "bzero", "__sincos_stret")}
 
 
@@ -106,7 +106,7 @@ def test_objects_for_windows_are_elf_with_its_calling_convention():
     images, text = compiled_on(WINDOWS, Isa(("sse2",)))
     assert all(map(elf.is_for_x86, images))
     assert re.search(r"movaps\s+%xmm15, .*\(%r[sb]p\)", text)  # only Windows has it saved
-    assert {"logf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
+    assert {"powf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ def test_objects_for_windows_on_arm_are_elf_and_leave_x18_alone():
     images, text = compiled_on(WINDOWS_ON_ARM, NEON_DOT)
     assert {elf.FILE.unpack_from(image)[2] for image in images} == {elf.AARCH64}
     assert re.search(r"\bsdot\b", text) and not re.search(r"\b[xw]18\b", text)
-    assert {"logf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
+    assert {"powf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
 
 
 def as_linux(monkeypatch, has_dot):

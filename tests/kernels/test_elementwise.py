@@ -105,6 +105,12 @@ def test_sines_and_cosines_of_large_angles_are_within_one_rounding(target):
     np.testing.assert_allclose(cosines, np.cos(np.float64(x)), rtol=6.2e-8)
 
 
+def test_logarithms_are_within_one_rounding(target):
+    x = np.float32([*np.geomspace(1e-45, 3e38, 9999), *np.linspace(0.5, 2, 9999), 1])
+    model = relayq.build(module_of(ops.log(var("x", x.shape))), target=target)
+    np.testing.assert_allclose(model(x), np.log(np.float64(x)), rtol=6e-8)
+
+
 @pytest.mark.parametrize(
     ("exact", "reach"), [(8, 128), (16, 128), (16, 256), (32, 1024), (80, 800)]
 )
