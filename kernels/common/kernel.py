@@ -1,7 +1,8 @@
 """The contract between the back end and a kernel.
 
-A `Kernel` is made once for a node, while sizes may still be symbolic: it picks its `Code` and
-packs its weights. For each concrete shape it is then asked for its launches.
+A `Kernel` is made once for a node: it picks its `Code`, packs its weights, and gives its launches.
+Sizes may be symbolic throughout, so a launch computes with `relayq.runtime.expressions` and never
+branches on one.
 """
 
 from __future__ import annotations
@@ -10,10 +11,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from relayq.ir import Array, Attrs, Node, Op
+from relayq.ir import Array, Attrs, Dim, Node, Op, Symbolic
 from relayq.kernels.common.epilogue import Epilogue, Operand
 from relayq.ops.formats import PRECISIONS
 from relayq.ops.fusion import fused, inner_anchor
+from relayq.runtime.expressions import Expr, Size
 from relayq.runtime.program import Address, Argument
 from relayq.runtime.views import ConstantPool, View
 
@@ -23,18 +25,18 @@ Code: TypeAlias = Hashable
 
 class Launch(NamedTuple):
     code: Code
-    tasks: int
+    tasks: Size
     arguments: tuple[Argument, ...]
 
 
-def launch(code: Code, tasks: int, *records: Iterable[Any]) -> Launch:
+def launch(code: Code, tasks: Size, *records: Iterable[Any]) -> Launch:
     """The records come in the order in which the code reads them."""
     return Launch(code, tasks, tuple(_flatten(records)))
 
 
 def _flatten(fields: Iterable[Any]) -> Iterator[Argument]:
     for field in fields:
-        if isinstance(field, int | Address):
+        if isinstance(field, int | Symbolic | Expr | Address):
             yield field
         else:
             yield from _flatten(field)
@@ -42,14 +44,17 @@ def _flatten(fields: Iterable[Any]) -> Iterator[Argument]:
 
 @dataclass(frozen=True)
 class Call:
-    """One use of a kernel, with every size known."""
+    """One use of a kernel."""
 
     inputs: Sequence[View]  # the anchor's, without those that were packed
     results: Sequence[View]  # the outputs, then the epilogue's operands in the output's shape
     attrs: Attrs
     threads: int
     constant: Callable[[Array], Address]
-    scratch: Callable[[int], Address]
+    scratch: Callable[[Size], Address]
+    # From the code that writes it, its most bytes, and that code's record but for the target.
+    table: Callable[[Code, Size, Iterable[Any]], Address]
+    require: Callable[[Size, str], None]  # a condition, and the error if it does not hold
 
 
 class Kernel:
@@ -86,9 +91,12 @@ class Kernel:
         return f"{type(self).__name__.lower()} {PRECISIONS.get(dtype, dtype)}"
 
     @property
-    def codes(self) -> Sequence[Code]:
-        """All that its launches may run, apart from copies."""
-        return [self.code]
+    def most_results(self) -> Dim | None:
+        """If the data decides its result's `count`, the greatest that it can be.
+
+        Its results are then one laid out for so many, and an int64 for the true count.
+        """
+        return None
 
     def prepare(self) -> None:
         """Set `code`, and pack weights."""

@@ -10,7 +10,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from relayq.runtime.program import Address
+from relayq.ir import Dim, fixed
+from relayq.runtime.expressions import Size, Variable, floordiv, number, product
+from relayq.runtime.program import ROUND, Address
 from relayq.runtime.views import View, merge_axes
 
 OUTER_AXES = 3
@@ -29,7 +31,7 @@ class Strided(NamedTuple):
     row_stride: Word
 
     @staticmethod
-    def of(address: Address, strides: Sequence[int]) -> Strided:
+    def of(address: Address, strides: Sequence[Dim]) -> Strided:
         """The last stride is that of the rows."""
         return Strided(address, *with_leading(0, strides))
 
@@ -41,8 +43,8 @@ class Strided(NamedTuple):
 
 
 def arrange(
-    shape: Sequence[int], views: Sequence[View], *, keep_rows: bool = False
-) -> Iterator[tuple[list[int], list[Strided]]]:
+    shape: Sequence[Dim], views: Sequence[View], *, keep_rows: bool = False
+) -> Iterator[tuple[list[Dim], list[Strided]]]:
     """Fit the leading axes of some views, of sizes `shape`, into outer axes and rows.
 
     It gives the sizes and the views once, unless more axes remain than a kernel has.
@@ -54,13 +56,27 @@ def arrange(
         sizes = [*sizes, shape[free]]
         strides = [[*kept, view.strides[free]] for kept, view in zip(strides, views, strict=True)]
     extra = max(len(sizes) - OUTER_AXES - 1, 0)
-    for index in itertools.product(*map(range, sizes[:extra])):
+    for index, rounds in _each_index(sizes[:extra]):
         operands = []
         for view, steps in zip(views, strides, strict=True):
-            skip = sum(i * step for i, step in zip(index, steps, strict=False))
-            operands.append(Strided.of(Address(view.buffer, view.offset + skip), steps[extra:]))
+            skips = (number(i) * number(step) for i, step in zip(index, steps, strict=False))
+            address = Address(view.buffer, sum(skips, view.offset), rounds)
+            operands.append(Strided.of(address, steps[extra:]))
         yield sizes[extra:], operands
 
 
-def with_leading(filler: int, values: Sequence[int]) -> list[int]:
-    return [filler] * (OUTER_AXES + 1 - len(values)) + list(values)
+def _each_index(sizes: Sequence[Dim]) -> Iterator[tuple[Sequence[Size], Size]]:
+    """Every index into fixed sizes; else one that counts the rounds of a step, and their number."""
+    if all(isinstance(size, int) for size in sizes):
+        yield from ((index, 1) for index in itertools.product(*map(range, fixed(sizes))))
+        return
+    rest: Size = Variable(ROUND)
+    index = []
+    for size in sizes:
+        before, rest = rest, floordiv(rest, size)
+        index.append(number(before) - rest * number(size))
+    yield index, product(sizes)
+
+
+def with_leading(filler: int, values: Sequence[Size]) -> list[Size]:
+    return [*[filler] * (OUTER_AXES + 1 - len(values)), *values]

@@ -8,27 +8,27 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Node
+from relayq.ir import Dim, Node, Shape, fixed
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
 from relayq.kernels.common.values import Value, fold_each
 from relayq.kernels.cpu import gemm
 from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Variable
 from relayq.kernels.cpu.copy import copy_launches
-from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
+from relayq.kernels.cpu.grid import Grid, cycles, even_share, per_task
 from relayq.kernels.cpu.halves import HalvesCode, halves_launches
 from relayq.kernels.cpu.isa import FLOAT, HALF
-from relayq.kernels.cpu.kernel import Code, Kernel
+from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import Combine, load_vectors
 from relayq.kernels.cpu.vector_math import LOG_OF_ZERO, VectorMath
-from relayq.runtime.program import round_up
+from relayq.runtime.expressions import product
 from relayq.runtime.views import View
 
 # The sum of a query's int16 weights, times the largest code of a value, must fit int32. Rounding
@@ -229,10 +229,6 @@ class Attention(Kernel):
     def description(self) -> str:
         return f"attention {'int16' if self.code.in_halves else 'float32'}"
 
-    @property
-    def codes(self) -> Sequence[Code]:
-        return [self.code, *map(HalvesCode, (False, True) if self.code.in_halves else ())]
-
     def prepare(self) -> None:
         depth = self.anchor.inputs[0].shape[-1]
         in_halves = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
@@ -251,13 +247,14 @@ class Attention(Kernel):
         *batch, rows, features = result.shape
         scales: list[View] = []
         if self.code.in_halves:
-            largest = min(math.isqrt((2**31 - 1) // keys.shape[-1]), _LARGEST_HALF)
+            (products,) = fixed(self.anchor.inputs[0].shape[-1:])
+            largest = min(math.isqrt((2**31 - 1) // products), _LARGEST_HALF)
             queries = yield from _to_halves(call, queries, largest, scales)
             keys = yield from _to_halves(call, keys, largest, scales)
             values = yield from _to_halves(call, values, _LARGEST_VALUE, scales, pairs_rows=True)
         *key_batch, count, depth = keys.shape
         # Keys lie along the lanes. An odd number of cache lines to a row spreads the rows evenly.
-        pitch = round_up(count, 16) | 16
+        pitch = (count + 15) // 32 * 32 + 16
         transposed = _scratch(call, (*key_batch, depth, count), pitch)
         order = (*range(len(key_batch)), len(key_batch) + 1, len(key_batch))
         yield from self._copy(keys.transpose(order), transposed)
@@ -266,6 +263,7 @@ class Attention(Kernel):
                 wide = mask.broadcast_to((*mask.shape[:-1], count))
                 masks[index] = _scratch(call, wide.shape, itemsize=mask.itemsize)
                 yield from self._copy(wide, masks[index])
+            masks[index] = masks[index].broadcast_to((*batch, rows, count))
         _, height = max(self.isa.float_tiles.items())
         scores = call.scratch(call.threads * height * pitch * FLOAT)
         sizes = Sizes(depth, count, self._scale.address, scores, pitch * FLOAT)
@@ -273,14 +271,14 @@ class Attention(Kernel):
             view.broadcast_to((*batch, *(1, 1, *view.shape)[-2:]))
             for view in (queries, transposed, values, *masks, *scales)
         ]
-        row_cycles = max(count * (depth + features) / 24, 1)
+        row_cost = product((count, depth + features, cycles(1 / 24)))
         for shape, operands in arrange((*batch, rows), views, keep_rows=True):
-            task_rows = even_share(rows, TASK_CYCLES / row_cycles, height)
+            task_rows = even_share(rows, per_task(row_cost), height)
             grid = Grid.of(shape, features, task_rows, features)
             yield launch(self.code, grid.tasks, grid, sizes, *operands)
 
     def _copy(self, source: View, target: View) -> Iterable[Launch]:
-        return copy_launches(source, target, self.isa.lanes) if target.size else ()
+        return () if 0 in target.shape else copy_launches(source, target, self.isa.lanes)
 
 
 def _to_halves(
@@ -288,17 +286,15 @@ def _to_halves(
 ) -> Generator[Launch, None, View]:
     """Gives the words, and adds their scales to `scales`."""
     *batch, rows, columns = source.shape
-    shape = (-(-rows // 2), columns) if pairs_rows else (rows, -(-columns // 2))
+    shape = ((rows + 1) // 2, columns) if pairs_rows else (rows, (columns + 1) // 2)
     words = _scratch(call, (*batch, *shape))
     scales.append(_scratch(call, (*batch, rows, 1)))
     yield from halves_launches(HalvesCode(pairs_rows), source, words, scales[-1], largest_code)
     return words
 
 
-def _scratch(
-    call: Call, shape: tuple[int, ...], pitch: int | None = None, itemsize: int = FLOAT
-) -> View:
+def _scratch(call: Call, shape: Shape, pitch: Dim | None = None, itemsize: int = FLOAT) -> View:
     """Rows that start `pitch` items apart."""
-    padded = (*shape[:-1], pitch or shape[-1])
-    whole = View.dense(call.scratch(math.prod(padded) * itemsize).buffer, padded, itemsize)
+    padded = (*shape[:-1], shape[-1] if pitch is None else pitch)
+    whole = View.dense(call.scratch(product((*padded, itemsize))).buffer, padded, itemsize)
     return whole.slice((0,) * len(shape), shape)

@@ -65,13 +65,14 @@ class Builder:
     def _argument(self, kind: Any) -> Any:
         if isinstance(kind, type) and issubclass(kind, tuple):
             return self.arguments(kind)
-        table, bases = self.parameters[:2]
-        word = self.load(table + self._words_read * abi.WORD)
+        word = self.load(self.parameters[0] + self._words_read * abi.WORD)
         self._words_read += 1
-        if kind != Pointer:
-            return word
-        base = self.load(bases + (word >> abi.REGION_SHIFT) * abi.WORD)
-        return base + (word & (1 << abi.REGION_SHIFT) - 1)
+        return self.address(word) if kind == Pointer else word
+
+    def address(self, word: Value) -> Value:
+        """What a region and an offset stand for in this call."""
+        start = self.load(self.parameters[1] + (word >> abi.REGION_SHIFT) * abi.WORD)
+        return start + (word & abi.OFFSET_MASK)
 
     def constant(self, number: float, dtype: str = "int64", lanes: int | None = None) -> Value:
         return constant(self.b, number, dtype, lanes)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Array, Dim, Node, dims
+from relayq.ir import Array, Dim, Node, dims, fixed
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, launch
 from relayq.kernels.common.strided import Strided
 from relayq.kernels.common.windows import (
@@ -28,6 +28,7 @@ from relayq.kernels.cpu.packing import for_input, join_groups, pack_panels
 from relayq.kernels.cpu.routes import Routes, Tiling
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
+from relayq.runtime.expressions import product
 from relayq.runtime.views import View
 
 
@@ -76,10 +77,9 @@ class _Windowed(Kernel):
         self, call: Call, slides: Sequence[Slide], weights: View, *more: Leftovers
     ) -> Launch:
         (image,), result = call.inputs, call.results[0]
-        count, steps, width = weights.shape
-        sizes = (result.shape[0], math.prod(len(slide.outputs) for slide in slides))
-        input_bytes = image.size * image.itemsize
-        grid, step = gemm.divide(self.code, self.isa, sizes, count, steps, input_bytes)
+        count, steps, width = fixed(weights.shape)
+        sizes = (result.shape[0], product(slide.positions for slide in slides))
+        grid, step = gemm.divide(self.code, self.isa, sizes, count, steps, image.nbytes)
         panels = Panels(
             Strided.of(weights.address, ()),
             panel_bytes=steps * width * DOT_BYTES,
@@ -92,8 +92,8 @@ class _Windowed(Kernel):
         inputs = Strided.of(image.address, (image.strides[0], 0))
         results = [Strided.of(r.address, as_pixel_rows(r).strides[:2]) for r in call.results]
         adds_nothing = self.code.dtype == "float32" or self._zero_point == self.isa.code_offset
-        tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=adds_nothing)
-        routes = Routes.of(slides, image, result, tiling, self._padding, call.constant)
+        tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=int(adds_nothing))
+        routes = Routes.of(call, slides, tiling, self._padding)
         return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes, *more)
 
 
@@ -120,7 +120,7 @@ class Conv(_Windowed):
         axes = window_axes(self.anchor.inputs[1].shape[2:], **call.attrs)
         slides = list(map(Slide.of, axes, call.results[0].shape[1:-1]))
         if self._joins_taps:
-            slides[-1] = slides[-1]._replace(taps=(0,))
+            slides[-1] = slides[-1]._replace(taps=1)
         yield self._launch(call, slides, self._weights, *self._leftovers)
 
 
@@ -144,5 +144,4 @@ class ConvTranspose(_Windowed):
         axes = window_axes(self.anchor.inputs[1].shape[2:], **call.attrs)
         for phases, weights in self._phases.items():
             slides = list(map(phase_slide, axes, phases, call.results[0].shape[1:-1]))
-            if all(slide.outputs for slide in slides):
-                yield self._launch(call, slides, weights)
+            yield self._launch(call, slides, weights)

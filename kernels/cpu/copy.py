@@ -1,6 +1,6 @@
 """A copy between any two layouts: what remains of a transpose, pad or concatenation.
 
-Whether a view needs copying can depend on the sizes, and a new size must not compile anything.
+The best way to copy depends on the sizes, and a new size must not compile anything.
 So there is one kernel for each element size, and an argument picks its method.
 """
 
@@ -15,8 +15,19 @@ from relayq.kernels.common.kernel import Launch, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, interleave
 from relayq.kernels.cpu.builder import Builder
-from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, Piece, even_share
-from relayq.runtime.views import View, merge_axes
+from relayq.kernels.cpu.grid import Grid, Piece, cycles, even_share, per_task
+from relayq.runtime.expressions import (
+    Size,
+    all_of,
+    any_of,
+    at_most,
+    equal,
+    less,
+    minimum,
+    number,
+    where,
+)
+from relayq.runtime.views import View, merge_axes, typical
 
 BLOCK = 8  # the side of a square that is transposed in registers
 PLANES = (2, 3, 4)  # so few columns are interleaved whole, as an image's colours are
@@ -127,36 +138,50 @@ def copy_launches(source: View, target: View, lanes: int) -> Iterator[Launch]:
     *shape, columns = target.shape
     size, strides = target.itemsize, (source.strides[-1], target.strides[-1])
     for sizes, (sources, targets) in arrange(shape, [source, target], keep_rows=True):
-        transposes = (sources.row_stride, strides[1]) == (size, size)
-        packs = transposes and columns in PLANES and targets.row_stride == columns * size
-        if strides == (size, size) and MOVES[0] <= columns * size < 2 * MOVES[-1]:
-            method, grid = Method.SHORT_RUNS, Grid.by_cost(sizes, columns, 3 / columns)
-        elif strides in ((size, size), (0, size)):
-            method = Method.RUNS if strides[0] else Method.FILL
-            grid = Grid.by_cost(sizes, columns, size / 16 + 4 / columns, 64)
-        elif packs and sizes[-1] >= lanes:
-            method, grid = Method.INTERLEAVE, _whole_rows(sizes, columns, 0.25)
-        elif transposes and min(sizes[-1], columns) >= BLOCK:
-            method, grid = Method.BLOCKS, _whole_rows(sizes, columns, 0.5)
-        else:
-            method, grid = Method.ELEMENTS, Grid.by_cost(sizes, columns, 2, 64)
+        rows, nbytes = sizes[-1], number(columns) * size
+        fills, runs = (all_of(equal(strides[0], n), equal(strides[1], size)) for n in (0, size))
+        are_short = all_of(runs, at_most(MOVES[0], nbytes), less(nbytes, 2 * MOVES[-1]))
+        transposes = all_of(equal(sources.row_stride, size), equal(strides[1], size))
+        are_planes = any_of(*(equal(columns, planes) for planes in PLANES))
+        packs = all_of(
+            transposes, are_planes, equal(targets.row_stride, nbytes), at_most(lanes, rows)
+        )
+        has_blocks = all_of(transposes, at_most(BLOCK, minimum(rows, columns)))
+        by_runs = Grid.by_cost(sizes, columns, cycles(size / 16), 64, cycles(4))
+        method: Size = Method.ELEMENTS.value
+        shares = _shares(Grid.by_cost(sizes, columns, cycles(2), 64))
+        for applies, better, its_shares in (  # the last that applies is the best
+            (has_blocks, Method.BLOCKS, _whole_rows(rows, columns, 0.5)),
+            (packs, Method.INTERLEAVE, _whole_rows(rows, columns, 0.25)),
+            (fills, Method.FILL, _shares(by_runs)),
+            (runs, Method.RUNS, _shares(by_runs)),
+            (are_short, Method.SHORT_RUNS, (even_share(rows, per_task(cycles(3))), columns)),
+        ):
+            method = where(applies, better.value, method)
+            shares = (
+                where(applies, its_shares[0], shares[0]),
+                where(applies, its_shares[1], shares[1]),
+            )
+        grid = Grid.of(sizes, columns, *shares)
         yield launch(CopyCode(size), grid.tasks, grid, Columns(method, *strides), sources, targets)
 
 
-def _whole_rows(sizes: list[int], columns: int, cycles: float) -> Grid:
-    return Grid.of(
-        sizes, columns, even_share(sizes[-1], TASK_CYCLES / cycles / columns, 16), columns
-    )
+def _shares(grid: Grid) -> tuple[Size, Size]:
+    return grid.rows.share, grid.columns.share
+
+
+def _whole_rows(rows: Size, columns: Size, element_cycles: float) -> tuple[Size, Size]:
+    return even_share(rows, per_task(columns, cycles(element_cycles)), 16), columns
 
 
 def _in_copy_order(source: View, target: View) -> tuple[View, View]:
     """Columns are where the target is densest. Rows are where the source is, if that differs."""
-    order = sorted(range(len(target.shape)), key=lambda axis: -abs(target.strides[axis]))
+    order = sorted(range(len(target.shape)), key=lambda axis: -abs(typical(target.strides[axis])))
     source, target = source.transpose(order), target.transpose(order)
     sizes, strides = merge_axes(target.shape, [source.strides, target.strides])
     spare = [1] * (2 - len(sizes))
     source, target = (
-        view.laid_out(spare + sizes, spare + steps)
+        view.laid_out([*spare, *sizes], [*spare, *steps])
         for view, steps in zip((source, target), strides, strict=True)
     )
     *outer, last = range(len(target.shape))

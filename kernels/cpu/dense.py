@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from relayq import ops
-from relayq.ir import Node
+from relayq.ir import Node, fixed
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.cpu import gemm
@@ -17,6 +16,7 @@ from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import for_input, narrowed, pack_panels
 from relayq.ops import qnn
+from relayq.runtime.expressions import ceildiv, product
 
 
 class Dense(Kernel):
@@ -46,11 +46,11 @@ class Dense(Kernel):
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
-        count, steps, width = self._weights.shape
+        count, steps, width = fixed(self._weights.shape)
         weights, depth = Strided.of(self._weights.address, ()), self._depth_bytes
         for sizes, operands in arrange(shape, [*call.inputs, *call.results]):
             grid, step = gemm.divide(
-                self.code, self.isa, sizes, count, steps, math.prod(sizes) * depth
+                self.code, self.isa, sizes, count, steps, product((*sizes, depth))
             )
             panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, step)
             yield launch(self.code, grid.tasks, grid, panels, *operands, *self._leftovers)
@@ -76,7 +76,7 @@ class MatMul(Kernel):
         *batch, rows, columns = call.results[0].shape
         left, right = (view.broadcast_to((*batch, *view.shape[-2:])) for view in call.inputs)
         steps, width = left.shape[-1], self.code.vectors * self.isa.lanes
-        count, depth = -(-columns // width), steps * DOT_BYTES
+        count, depth = ceildiv(columns, width), steps * DOT_BYTES
         views = [right, left, *call.results]
         for sizes, (weights, *operands) in arrange((*batch, rows), views, keep_rows=True):
             grid, _ = gemm.divide(self.code, self.isa, sizes[-1:], count, steps, rows * depth)

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Dim, Node, fixed
+from relayq.ir import Dim, Node
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word
 from relayq.kernels.common.values import Value, bytes_of, interleave
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import for_input, pack_depthwise
@@ -163,16 +163,15 @@ class Depthwise(Kernel):
         y, x = _plane(window_axes(self.anchor.inputs[1].shape[2:], **call.attrs))
         source, *results = map(_as_plane, (*call.inputs, *call.results))
         batch, rows, out_width, channels = results[0].shape
-        cycles = y.taps * x.taps / 48 + self.epilogue.cycles
-        grid = Grid.by_cost((batch, rows), out_width * channels, cycles)
-        top, left = fixed((y.before, x.before))
+        cost = cycles(y.taps * x.taps / 48 + self.epilogue.cycles)
+        grid = Grid.by_cost((batch, rows), out_width * channels, cost)
         image = Image(
             Strided.of(source.address, source.strides[:3]),
             source.shape[1],
             source.shape[2],
             channels,
-            top,
-            left,
+            y.before,
+            x.before,
             y.stride,
             y.dilation,
             out_width,

@@ -8,7 +8,7 @@ from relayq.kernels.common.kernel import Call, Launch, launch, with_columns
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.epilogue import Producer, Writer
-from relayq.kernels.cpu.grid import Grid, Piece
+from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import UNROLL, sweep
 from relayq.runtime.views import View, merge_axes
@@ -53,7 +53,9 @@ class Elementwise(Kernel):
         views = _with_long_rows([with_columns(view, self.column_axis) for view in call.results])
         *shape, columns = views[0].shape
         for sizes, operands in arrange(shape, views):
-            grid = Grid.by_cost(sizes, columns, self.epilogue.cycles, UNROLL * self.isa.lanes)
+            grid = Grid.by_cost(
+                sizes, columns, cycles(self.epilogue.cycles), UNROLL * self.isa.lanes
+            )
             yield launch(self.code, grid.tasks, grid, *operands)
 
 

@@ -12,11 +12,23 @@ from relayq.kernels.common.strided import Strided, Word
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, Piece, even_share
+from relayq.kernels.cpu.grid import Grid, Piece, cycles, even_share, per_task
 from relayq.kernels.cpu.isa import DOT_BYTES, Isa
 from relayq.kernels.cpu.leftovers import Leftovers, window_bytes
 from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
+from relayq.runtime import expressions
+from relayq.runtime.expressions import (
+    Size,
+    all_of,
+    at_most,
+    ceildiv,
+    floordiv,
+    less,
+    maximum,
+    number,
+    where,
+)
 from relayq.runtime.views import ConstantPool, View
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
@@ -247,25 +259,27 @@ def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> t
 
 
 def divide(
-    code: GemmCode, isa: Isa, sizes: Sequence[int], panels: int, steps: int, input_bytes: int
-) -> tuple[Grid, int]:
+    code: GemmCode, isa: Isa, sizes: Sequence[Size], panels: Size, steps: Size, input_bytes: Size
+) -> tuple[Grid, Size]:
     """Tasks for `sizes` (ending in the rows) times `panels` of `steps` words, and a prefetch step.
 
     `input_bytes` is what all rows read, each byte counted once.
     """
     height, step_bytes = code.height, code.step_bytes(isa)
     rows = sizes[-1] if sizes else 1
-    row_cycles = code.vectors * (steps / 2 + code.epilogue.cycles * isa.lanes)
-    panel_bytes = steps * step_bytes
+    row_cost = code.vectors * (
+        number(steps) * cycles(0.5) + cycles(code.epilogue.cycles * isa.lanes)
+    )
+    weight_bytes = expressions.product((panels, steps, step_bytes))
     # Each core should fetch its own part of the larger side, and all of the smaller.
-    if panels * panel_bytes > input_bytes and input_bytes <= 2 * CACHE_BYTES:
-        task_rows = even_share(rows, TASK_CYCLES / row_cycles, height)
-        task_panels = even_share(panels, TASK_CYCLES / (row_cycles * max(task_rows, height)))
-        grid = Grid.of(sizes, panels, task_rows, task_panels, columns_first=True)
-        return grid, -(-step_bytes // max(rows // height, 1))
-    if panels * panel_bytes <= 2 * CACHE_BYTES:
-        task_rows = even_share(rows, TASK_CYCLES / (row_cycles * panels), height)
-        return Grid.of(sizes, panels, task_rows, panels), 0
-    # Both sides are large: take a block of rows through every panel.
-    task_rows = even_share(rows, CACHE_BYTES * rows / input_bytes, height)
-    return Grid.of(sizes, panels, task_rows, 1), -(-step_bytes // max(task_rows // height, 1))
+    by_panels = all_of(less(input_bytes, weight_bytes), at_most(input_bytes, 2 * CACHE_BYTES))
+    by_rows = at_most(weight_bytes, 2 * CACHE_BYTES)
+    # If both sides are large, a task takes a block of rows through one panel.
+    block = floordiv(number(rows) * CACHE_BYTES, input_bytes)
+    wanted = where(by_panels, per_task(row_cost), where(by_rows, per_task(row_cost, panels), block))
+    task_rows = even_share(rows, wanted, height)
+    some_panels = even_share(panels, per_task(row_cost, maximum(task_rows, height)))
+    task_panels = where(by_panels, some_panels, where(by_rows, panels, 1))
+    tiles = maximum(floordiv(where(by_panels, rows, task_rows), height), 1)
+    prefetch = where(less(by_panels, by_rows), 0, ceildiv(step_bytes, tiles))
+    return Grid.of(sizes, panels, task_rows, task_panels, columns_first=by_panels), prefetch

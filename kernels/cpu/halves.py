@@ -10,7 +10,7 @@ from relayq.kernels.common.kernel import Launch, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, fold_each
 from relayq.kernels.cpu.builder import Builder, Variable
-from relayq.kernels.cpu.grid import TASK_CYCLES, Grid, even_share
+from relayq.kernels.cpu.grid import Grid, cycles, even_share, per_task
 from relayq.kernels.cpu.isa import FLOAT, HALF
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.runtime.views import View
@@ -73,8 +73,7 @@ def halves_launches(
     code: HalvesCode, source: View, words: View, scales: View, largest_code: int
 ) -> Iterator[Launch]:
     *shape, columns = source.shape
-    if source.size:
-        for sizes, operands in arrange(shape, [source, words, scales], keep_rows=True):
-            task_rows = even_share(sizes[-1], 2 * TASK_CYCLES / columns, unit=16)
-            grid = Grid.of(sizes, columns, task_rows, columns)
-            yield launch(code, grid.tasks, grid, Limit(largest_code), *operands)
+    for sizes, operands in arrange(shape, [source, words, scales], keep_rows=True):
+        task_rows = even_share(sizes[-1], per_task(columns, cycles(0.5)), unit=16)
+        grid = Grid.of(sizes, columns, task_rows, columns)
+        yield launch(code, grid.tasks, grid, Limit(largest_code), *operands)

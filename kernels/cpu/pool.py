@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,53 +13,115 @@ from relayq import ops
 from relayq.ir import Node
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, launch
-from relayq.kernels.common.strided import Pointer, Strided, Word
-from relayq.kernels.common.values import bytes_of
-from relayq.kernels.common.windows import Slide, as_pixel_rows, pixels_are_rows
-from relayq.kernels.cpu.builder import Builder, Variable
+from relayq.kernels.common.strided import Strided, Word
+from relayq.kernels.common.values import Value, bytes_of
+from relayq.kernels.common.windows import as_pixel_rows, pixels_are_rows
+from relayq.kernels.cpu.builder import Builder, Index, Variable
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.reducers import Reducer
 from relayq.kernels.cpu.sweeps import sweep
-from relayq.kernels.cpu.windows import Windows
 from relayq.ops import qnn
-from relayq.ops.pooling import window_counts
 from relayq.ops.windows import window_axes
+from relayq.runtime.expressions import product
 from relayq.runtime.views import View
 
 
-class Divisors(NamedTuple):
-    counts: Pointer  # int32, one for each pixel
-    zero_codes: Word
+class Channels(NamedTuple):
+    depth: Word
+    zero_point: Word
+
+
+class Span(NamedTuple):
+    """One spatial axis."""
+
+    size: Word
+    byte_stride: Word
+    positions: Word
+    stride: Word
+    taps: Word
+    before: Word
+    # An average divides by the taps from the first of these to the second.
+    counted_first: Word
+    counted_end: Word
+
+
+class _Reach(NamedTuple):
+    """The taps of a window that lie in the image, along one axis."""
+
+    offset: Value
+    taps: Value
+    step: Value
+    counted: Value
 
 
 @dataclass(frozen=True)
 class PoolCode:
+    """A grid's rows are the lines of the result, and its columns the pixels along them."""
+
     reducer: Reducer
+    dilations: tuple[int, ...]
     epilogue: Epilogue
 
     def emit(self, v: Builder) -> None:
-        reducer = self.reducer
-        piece = v.arguments(Grid).piece(v)
+        piece, channels = v.arguments(Grid).piece(v), v.arguments(Channels)
         image = v.arguments(Strided).at(piece.outer)
         out = Writer(v, self.epilogue)
-        windows = v.arguments(Windows)
-        divisors = v.arguments(Divisors) if reducer.kind == "mean" else None
-        with v.loop(piece.first_row, piece.end_row) as row:
-            pixel = windows.pixel(v, image, row)
-            for channel, vectors, count in sweep(v, 0, piece.end_column):
-                lanes = vectors * v.isa.lanes
-                total = Variable(reducer.start(v, lanes))
-                with v.loop(0, windows.taps) as tap:
-                    source = windows.tap(v, pixel, tap, channel * bytes_of(reducer.dtype))
-                    values = reducer.widen(v.load(source, reducer.dtype, lanes, count))
-                    total.value = reducer.combine(v, total.value, values)
-                result = total.value
-                if divisors is not None:
-                    divisor = v.load(divisors.counts + row * 4, "int32")
-                    result = reducer.finish(result, divisor, divisors.zero_codes)
-                out.store([[result]], piece.outer, [row], channel, count)
+        *others, last = [(v.arguments(Span), dilation) for dilation in self.dilations]
+        with v.loop(piece.first_row, piece.end_row) as line:
+            rest, across = line, list[_Reach]()
+            for span, dilation in reversed(others):
+                across.insert(0, _reach(span, dilation, rest % span.positions))
+                rest //= span.positions
+            with v.loop(piece.first_column, piece.end_column) as x:
+                reaches, row = [*across, _reach(*last, x)], line * last[0].positions + x
+                corner = sum((reach.offset for reach in reaches), image)
+                for channel, vectors, count in sweep(v, 0, channels.depth):
+                    first = corner + channel * bytes_of(self.reducer.dtype)
+                    result = self._pooled(v, first, reaches, vectors, count, channels.zero_point)
+                    out.store([[result]], piece.outer, [row], channel, count)
+
+    def _pooled(
+        self,
+        v: Builder,
+        first: Value,
+        reaches: Sequence[_Reach],
+        vectors: int,
+        count: Value | None,
+        zero_point: Value,
+    ) -> Value:
+        reducer, lanes = self.reducer, vectors * v.isa.lanes
+        total = Variable(reducer.start(v, lanes))
+        for source in _taps(v, first, reaches):
+            values = reducer.widen(v.load(source, reducer.dtype, lanes, count))
+            total.value = reducer.combine(v, total.value, values)
+        if reducer.kind != "mean":
+            return total.value
+        summed = functools.reduce(operator.mul, (reach.taps for reach in reaches))
+        divisor = functools.reduce(operator.mul, (reach.counted for reach in reaches))
+        return reducer.finish(total.value, divisor.maximum(1), summed * zero_point)
+
+
+def _reach(span: Span, dilation: int, position: Value) -> _Reach:
+    start = position * span.stride - span.before
+
+    def taps_before(edge: Index) -> Value:
+        count: Value = (((edge - start).maximum(0) + (dilation - 1)) // dilation).minimum(span.taps)
+        return count
+
+    first, counted = taps_before(0), taps_before(span.counted_end) - taps_before(span.counted_first)
+    offset = (start + first * dilation) * span.byte_stride
+    return _Reach(offset, taps_before(span.size) - first, span.byte_stride * dilation, counted)
+
+
+def _taps(v: Builder, first: Value, reaches: Sequence[_Reach]) -> Iterator[Value]:
+    """Runs its `for` body once, in a loop over the taps' addresses."""
+    if not reaches:
+        yield first
+        return
+    with v.loop(0, reaches[0].taps) as tap:
+        yield from _taps(v, first + tap * reaches[0].step, reaches[1:])
 
 
 class Pool(Kernel):
@@ -70,24 +134,25 @@ class Pool(Kernel):
         return Reducer.supports(anchor) and anchor.attrs["channels_last"] and sums_fit
 
     def prepare(self) -> None:
-        self.code = PoolCode(Reducer.of(self.anchor), self.epilogue)
+        dilations = tuple(axis.dilation for axis in window_axes(**self.anchor.attrs))
+        self.code = PoolCode(Reducer.of(self.anchor), dilations, self.epilogue)
 
     def walks(self, view: View) -> bool:
         return pixels_are_rows(view)
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        (image,), result, reducer = call.inputs, call.results[0], self.code.reducer
-        batch, pixels, channels = as_pixel_rows(result).shape
-        zero_point = call.attrs.get("zero_point", 0)
-        slides = list(map(Slide.of, window_axes(**call.attrs), result.shape[1:-1]))
-        padding = call.constant(reducer.padding(channels, zero_point))
-        windows = Windows.of(slides, image, result, padding, call.constant)
-        cycles = windows.taps * image.itemsize / 32 + self.epilogue.cycles
-        grid = Grid.by_cost((batch, pixels), channels, cycles)
+        (image,), (batch, *space, channels) = call.inputs, call.results[0].shape
+        axes, pads = window_axes(**call.attrs), int(call.attrs.get("count_include_pad", False))
+        spans = [
+            Span(size, step, n, x.stride, x.taps, x.before, -x.before * pads, size + x.after * pads)
+            for x, size, step, n in zip(
+                axes, image.shape[1:], image.strides[1:], space, strict=False
+            )
+        ]
+        taps = math.prod(axis.taps for axis in axes)
+        cost = product((channels, cycles(taps * image.itemsize / 32 + self.epilogue.cycles)))
+        grid = Grid.by_cost((batch, product(space[:-1])), space[-1], cost, column_unit=1)
         inputs = Strided.of(image.address, (image.strides[0], 0))
         results = [Strided.of(r.address, as_pixel_rows(r).strides[:2]) for r in call.results]
-        divisors = []
-        if reducer.kind == "mean":
-            counts = call.constant(window_counts(image.shape[1:-1], **call.attrs))
-            divisors.append(Divisors(counts, zero_point * windows.taps))
-        yield launch(self.code, grid.tasks, grid, inputs, *results, windows, *divisors)
+        depth = Channels(channels, call.attrs.get("zero_point", 0))
+        yield launch(self.code, grid.tasks, grid, depth, inputs, *results, *spans)

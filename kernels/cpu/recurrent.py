@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from relayq.kernels.cpu.packing import pack_panels
 from relayq.kernels.cpu.rows import Row
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import cells, recurrent
-from relayq.runtime.program import round_up
+from relayq.runtime.expressions import product, rounded_up
 from relayq.runtime.views import View
 
 # One sample is a single row, so only the tile's width can hide the latency of its sums.
@@ -214,8 +213,8 @@ class Recurrent(Kernel):
     def launches(self, call: Call) -> Iterator[Launch]:
         (gates, lengths, *operands), (outputs, *finals) = call.inputs, call.results
         steps, batch, size = outputs.shape
-        line_bytes = round_up(size, PANEL_VECTORS * self.isa.lanes) * FLOAT
-        scratch = call.scratch(math.prod((call.threads, self.code.scratch_lines, line_bytes)))
+        line_bytes = rounded_up(size, PANEL_VECTORS * self.isa.lanes) * FLOAT
+        scratch = call.scratch(product((call.threads, self.code.scratch_lines, line_bytes)))
         sequences = Sequences(
             steps, batch, size, gates.address, lengths.address, outputs.address, scratch, line_bytes
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,12 +15,13 @@ from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, bytes_of
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.reducers import Reducer
 from relayq.kernels.cpu.sweeps import UNROLL, load_vectors, reduce_row, sweep
 from relayq.ops import qnn
 from relayq.ops.reductions import are_neighbours
+from relayq.runtime.expressions import product
 from relayq.runtime.views import View, merge_axes
 
 # So many values are combined in their own type before they join the long total.
@@ -113,8 +113,10 @@ class Reduce(Kernel):
         (source,) = call.inputs
         *shape, columns = call.results[0].shape
         lengths, (strides,) = merge_axes(source.shape[self._span], [source.strides[self._span]])
-        length = math.prod(lengths)
+        length = product(lengths)
         axis = Reduced(length, sum(strides), length * call.attrs.get("zero_point", 0))
         for sizes, operands in arrange(shape, [source, *call.results]):
-            grid = Grid.by_cost(sizes, columns, length / 16 + 1, UNROLL * self.isa.lanes)
+            grid = Grid.by_cost(
+                sizes, columns, length * cycles(1 / 16) + cycles(1), UNROLL * self.isa.lanes
+            )
             yield launch(self.code, grid.tasks, grid, axis, *operands)

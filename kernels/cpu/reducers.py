@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from relayq import ops
-from relayq.ir import Array, Node, Op
+from relayq.ir import Node, Op
 from relayq.kernels.common.values import Value, constant
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.vector_math import VectorMath
@@ -81,9 +79,6 @@ class Reducer:
             return quotient.cast("int32") - (256 << qnn.AVERAGE_BITS)
         result = total / divisor.cast(total.dtype) if self.kind == "mean" else total
         return result.cast(self.dtype)
-
-    def padding(self, channels: int, zero_point: int) -> Array:
-        return np.full(channels, zero_point if self.averages_codes else self.neutral, self.dtype)
 
 
 def _divide(x: Value, divisor: Value) -> Value:

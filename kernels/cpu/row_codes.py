@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from relayq.ir import Node
-from relayq.ir.types import require
 from relayq.kernels.common.kernel import Call, Launch, anchor_of, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
 from relayq.kernels.common.values import Value, concatenate, fold_each
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.elementwise import ElementwiseCode
-from relayq.kernels.cpu.grid import Grid, Piece
+from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.isa import FLOAT, Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.rows import Row, Rowwise, RowwiseCode
@@ -22,6 +20,7 @@ from relayq.kernels.cpu.sweeps import sweep
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import qnn
 from relayq.ops.fusion import fused, fused_quantize_rows
+from relayq.runtime.expressions import ceildiv, less, minimum, product
 from relayq.runtime.views import ConstantPool, View
 
 # Rows are measured together, to share the folds and divisions, and then read again from cache.
@@ -119,15 +118,17 @@ class QuantizeRows(Kernel):
     def launches(self, call: Call) -> Iterator[Launch]:
         outputs, operands = call.results[:3], call.results[3:]
         *shape, columns = outputs[0].shape
-        require(columns, f"{self.node.label!r} cannot be computed from empty rows")
-        rows = min(math.ceil(BLOCK_BYTES / (columns * FLOAT)), self.isa.lanes)
+        call.require(less(0, columns), f"{self.node.label!r} cannot be computed from empty rows")
+        rows = minimum(ceildiv(BLOCK_BYTES // FLOAT, columns), self.isa.lanes)
         is_fused = self.node.op is fused
-        blocks = Blocks(rows, call.scratch(call.threads * rows * columns * FLOAT * is_fused))
+        blocks = Blocks(
+            rows, call.scratch(product((call.threads, rows, columns, FLOAT, int(is_fused))))
+        )
         # A producer's code reads the arguments of a result, though it is told where to write.
         views = [*outputs, *call.inputs, *outputs[:is_fused], *operands]
-        cycles = 0.25 + 20 / columns + self.epilogue.cycles + 0.3 * (self.anchor is not self.node)
+        cost = cycles(0.25 + self.epilogue.cycles + 0.3 * (self.anchor is not self.node))
         for sizes, arguments in arrange(shape, views):
-            grid = Grid.by_cost(sizes, columns, cycles)
+            grid = Grid.by_cost(sizes, columns, cost, row_cost=cycles(20))
             yield launch(self.code, grid.tasks, grid, blocks, *arguments)
 
 

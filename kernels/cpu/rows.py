@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 from relayq import ops
 from relayq.ir import Node, Op
-from relayq.ir.types import require
 from relayq.kernels.common.epilogue import Epilogue, formula_tag
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Producer, Writer
-from relayq.kernels.cpu.grid import Grid, Piece
+from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import Combine, load_vectors, reduce_row, sweep
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops.reductions import lowest
+from relayq.runtime.expressions import less
 
 Mapping = Callable[[Value], Value]
 
@@ -141,9 +141,11 @@ class Rowwise(Kernel):
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.inputs[0].shape
-        require(columns, f"{self.node.label!r} cannot be computed from empty rows")
+        call.require(less(0, columns), f"{self.node.label!r} cannot be computed from empty rows")
         for sizes, operands in arrange(shape, [*call.inputs, *call.results]):
-            grid = Grid.by_cost(sizes, columns, 0.4 + 80 / columns + self.epilogue.cycles)
+            grid = Grid.by_cost(
+                sizes, columns, cycles(0.4 + self.epilogue.cycles), row_cost=cycles(80)
+            )
             yield launch(self.code, grid.tasks, grid, *operands)
 
 

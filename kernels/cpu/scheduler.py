@@ -11,38 +11,73 @@ from dataclasses import dataclass
 
 from relayq.kernels.common.values import Value, llvm_type
 from relayq.kernels.cpu.builder import Builder, Index, Variable
-from relayq.runtime.abi import LINE_WORDS, MAX_TASKS, TASK_BITS, WORD, PoolField, StepField
+from relayq.runtime.abi import (
+    LINE_WORDS,
+    MAX_TASKS,
+    PAUSED,
+    TASK_BITS,
+    WORD,
+    FrameField,
+    PoolField,
+    StepField,
+)
 
 # A waiting thread spins for some tens of microseconds, then offers its core between looks. A
 # worker sleeps once no program has run for about half a millisecond.
 SPINS = 1_000
 IDLE_LOOKS = 2_500
+_OUTCOME = (StepField.FAULT, StepField.GOES_ON, StepField.NEXT, StepField.JUMP)
 
 
 @dataclass(frozen=True)
 class StepLoop:
-    """`failed = run(steps, bases, pool, threads)`: 0, or the number of a step that failed."""
+    """`status = run(steps, frame, pool, threads)`: 0, `PAUSED`, or the number of a fault."""
 
     def emit(self, v: Builder) -> None:
-        steps, bases, state, threads = v.parameters
+        steps, frame, state, threads = v.parameters
         pool, shared = _Pool(v, state), threads > 1
-        step, number = Variable(steps), Variable(v.constant(0))
+        step, budget = Variable(steps), Variable(_field(v, frame, FrameField.BUDGET))
         with v.when(shared):
-            pool.write(PoolField.BASES, bases)
+            pool.write(PoolField.FRAME, frame)
             pool.write(PoolField.FAILED, 0)
             pool.write(PoolField.THREADS, threads)
-        with v.repeat(lambda: ~v.load(step.value).equals(0) & v.status.value.equals(0)):
-            tasks = v.load(step.value + StepField.TASKS * WORD)
-            failed = Variable(v.constant(0))
-            with v.when(shared & (tasks > 1)):
-                failed.value = pool.run_together(step.value, tasks, threads)
-            with v.when(~(shared & (tasks > 1))), v.loop(0, tasks) as task:
-                failed.value |= _run_task(v, step.value, bases, task, 0)
-            number.value += 1
-            v.status.value = failed.value.equals(0).select(0, number.value)
-            step.value += v.load(step.value + StepField.NEXT * WORD)
+        with v.repeat(
+            lambda: (_field(v, step.value, StepField.NEXT) > 0) & v.status.value.equals(0)
+        ):
+            record = _patched(v, step.value, frame)
+            tasks, failed = _field(v, record, StepField.TASKS), Variable(v.constant(0))
+            together = shared & (tasks > 1) & (tasks <= MAX_TASKS)
+            with v.when(together):
+                failed.value = pool.run_together(record, tasks, threads)
+            with v.when(~together), v.loop(0, tasks) as task:
+                failed.value |= _run_task(v, record, frame, task, 0)
+            fault, goes_on, following, jump = (_field(v, record, field) for field in _OUTCOME)
+            budget.value -= 1
+            has_run = failed.value.equals(0)
+            step.value += has_run.select(goes_on.equals(0).select(jump, following), 0)
+            pause = (budget.value > 0).select(0, PAUSED)
+            v.status.value = has_run.select(pause, (fault > 0).select(fault, failed.value))
+        v.store(frame + FrameField.STEP * WORD, step.value)
         with v.when(shared):
             pool.write(PoolField.THREADS, 0)
+
+
+def _field(v: Builder, record: Value, field: Index) -> Value:
+    return v.load(record + field * WORD)
+
+
+def _patched(v: Builder, step: Value, frame: Value) -> Value:
+    """The step, or a copy of it in the frame with this call's sizes filled in."""
+    record, patches = Variable(step), _field(v, step, StepField.PATCHES)
+    with v.when(patches > 0):
+        record.value = copy = frame + _field(v, frame, FrameField.ROOM)
+        end = _field(v, step, StepField.NEXT)
+        length = end - patches * (2 * WORD)
+        with v.loop(0, length, 2 * WORD) as at:
+            v.store(copy + at, v.load(step + at, "int64", 2))
+        with v.loop(step + length, step + end, 2 * WORD) as patch:
+            v.store(copy + _field(v, patch, 0) * WORD, _field(v, frame, _field(v, patch, 1)))
+    return record.value
 
 
 @dataclass(frozen=True)
@@ -61,9 +96,9 @@ class WorkerLoop:
             looks.value = (helped.value > 0).select(0, looks.value + 1)
 
 
-def _run_task(v: Builder, step: Value, bases: Value, task: Value, thread: Index) -> Value:
+def _run_task(v: Builder, step: Value, frame: Value, task: Value, thread: Index) -> Value:
     kernel = v.load(step + StepField.KERNEL * WORD)
-    return v.call(kernel, step + StepField.ARGUMENTS * WORD, bases, task, thread)
+    return v.call(kernel, step + StepField.ARGUMENTS * WORD, frame, task, thread)
 
 
 @dataclass
@@ -101,8 +136,8 @@ class _Pool:
                 rest = is_own.select(word + 1, word - (1 << TASK_BITS))
                 with v.when(self._swap(claims, word, rest)):
                     # A step cannot end while it has a claimed task, so these are still its own.
-                    step, bases = self.read(PoolField.STEP), self.read(PoolField.BASES)
-                    status = _run_task(v, step, bases, is_own.select(task, end - 1), thread)
+                    step, frame = self.read(PoolField.STEP), self.read(PoolField.FRAME)
+                    status = _run_task(v, step, frame, is_own.select(task, end - 1), thread)
                     with v.when(~status.equals(0)):
                         self.write(PoolField.FAILED, status)
                     done.value += 1

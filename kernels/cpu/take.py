@@ -13,7 +13,7 @@ from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, bytes_of
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import UNROLL, load_vectors, sweep
 from relayq.runtime.views import View
@@ -113,6 +113,6 @@ class Take(Kernel):
         *shape, columns = views[-1].shape
         indexed = Indexed(data.shape[axis], data.strides[axis])
         for sizes, operands in arrange(shape, views):
-            cycles = (3 if self._picks_elements else 6 / columns) + self.epilogue.cycles
-            grid = Grid.by_cost(sizes, columns, cycles, UNROLL * self.isa.lanes)
+            cost = cycles(3 * self._picks_elements + self.epilogue.cycles)
+            grid = Grid.by_cost(sizes, columns, cost, UNROLL * self.isa.lanes, cycles(6))
             yield launch(self.code, grid.tasks, grid, indexed, *operands)

@@ -30,7 +30,15 @@ from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
 from relayq.ops.bounds import accumulator_bounds
 from relayq.ops.windows import window_axes
-from relayq.runtime.program import round_up
+from relayq.runtime.expressions import (
+    Size,
+    at_most,
+    ceildiv,
+    floordiv,
+    minimum,
+    product,
+    rounded_up,
+)
 
 SIDE, OUT_SIDE = 6, 4
 POINTS = SIDE * SIDE
@@ -237,9 +245,10 @@ class Winograd(Kernel):
     def launches(self, call: Call) -> Iterator[Launch]:
         (image,), (batch, out_height, out_width, columns) = call.inputs, call.results[0].shape
         (_, height, width, channels), (panels, _, panel_columns) = image.shape, self._weights.shape
-        top, left = fixed([axis.before for axis in window_axes((3, 3), **call.attrs)])
-        grid = self._divide(batch * _patches([out_height, out_width]), panels, call.threads)
-        room = round_up(grid.rows.share, self.code.height)
+        top, left = (axis.before for axis in window_axes((3, 3), **call.attrs))
+        down, across = (ceildiv(side, OUT_SIDE) for side in (out_height, out_width))
+        grid = self._divide(product((batch, down, across)), panels, call.threads)
+        room = rounded_up(grid.rows.share, self.code.height)
         slots = call.threads * room * POINTS
         layer = Layer(
             Strided.of(image.address, image.strides[:3]),
@@ -254,25 +263,26 @@ class Winograd(Kernel):
             out_height,
             out_width,
             columns,
-            call.scratch(slots * channels * HALF),
-            call.scratch(slots * panel_columns * DOT_BYTES),
+            call.scratch(product((slots, channels, HALF))),
+            call.scratch(product((slots, panel_columns, DOT_BYTES))),
             room,
         )
         results = (Strided.of(view.address, view.strides[:3]) for view in call.results)
         yield launch(self.code, grid.tasks, grid, layer, *results)
 
-    def _divide(self, patches: int, panels: int, threads: int) -> Grid:
+    def _divide(self, patches: Size, panels: Size, threads: int) -> Grid:
         """Tasks that share patches repeat their transform, so panels are divided last."""
         height = self.code.height
-        if self._weights.buffer.nbytes <= gemm.CACHE_BYTES:
-            return Grid.of([patches], panels, even_share(patches, 2 * height, height), panels)
+        # No share is over these limits. They are spelled out to bound a bundle's workspace.
+        if at_most(self._weights.buffer.nbytes, gemm.CACHE_BYTES):
+            share = minimum(even_share(patches, 2 * height, height), 3 * height)
+            return Grid.of([patches], panels, share, panels)
         # Every task reads all its weights from beyond the cache, so tasks are few.
-        shares = -(-patches // (_MOST_TILES * height))
-        shares = min(round_up(shares, threads), -(-patches // (2 * height)))
-        task_patches = even_share(patches, patches / shares, gemm.SHORT_TILE_ROWS)
-        return Grid.of(
-            [patches], panels, task_patches, even_share(panels, panels * shares / threads)
-        )
+        most = rounded_up(_MOST_TILES * height, gemm.SHORT_TILE_ROWS)
+        shares = minimum(rounded_up(ceildiv(patches, most), threads), ceildiv(patches, 2 * height))
+        share = minimum(rounded_up(ceildiv(patches, shares), gemm.SHORT_TILE_ROWS), most)
+        task_panels = even_share(panels, floordiv(product((panels, shares)), threads))
+        return Grid.of([patches], panels, share, task_panels)
 
 
 def _patches(sides: Sequence[int]) -> int:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from relayq.ir import Array, Function, Node, Shape, Symbolic
 from relayq.ir.lazy import cached_property
 from relayq.passes.batching.batch import Batch, find_batch
-from relayq.runtime.feeds import Signature, fits, shape_error
+from relayq.runtime.feeds import Signature, shape_error
+from relayq.runtime.shapes import fits
 
 
 class BatchSignature(Signature):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
 from relayq import ops
 from relayq.ir import Function, Fusion, Node, substitute, transform, variable
+from relayq.ir.types import symbols_in
 from relayq.ops import qnn
 from relayq.ops.fusion import fused, fused_quantize_rows
 from relayq.passes.base import FunctionPass
@@ -53,9 +54,9 @@ class FuseOps(FunctionPass):
         """The members of each group, last first, by its last."""
         groups: dict[Node, list[Node]] = {}
         roots: dict[Node, Node] = {}
-        ends, varying = {*function.outputs, *_narrow_ends(function)}, varying_nodes(function)
+        ends, computed = {*function.outputs, *_narrow_ends(function)}, computed_nodes(function)
         for node in reversed(function.nodes):
-            if node not in varying or node.op.fusion is Fusion.OPAQUE or not self.can_fuse(node):
+            if node not in computed or node.op.fusion is Fusion.OPAQUE or not self.can_fuse(node):
                 continue
             readers = function.readers[node]
             root, *others = {roots.get(reader) for reader in readers} or {None}
@@ -73,6 +74,16 @@ def varying_nodes(function: Function) -> set[Node]:
         if not node.op.pure or not varying.isdisjoint(node.inputs):
             varying.add(node)
     return varying
+
+
+def computed_nodes(function: Function, fixed: Set[str] = frozenset()) -> set[Node]:
+    """Those, and the nodes whose values change with symbols that are not `fixed`."""
+    computed: set[Node] = set()
+    for node in function.nodes:
+        is_varying = not node.op.pure or not computed.isdisjoint(node.inputs)
+        if is_varying or not symbols_in(tuple(node.attrs.values())) <= fixed:
+            computed.add(node)
+    return computed
 
 
 def _narrow_ends(function: Function) -> Iterator[Node]:

@@ -7,9 +7,11 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from relayq.backend.batches import CompiledInParts
 from relayq.backend.checked import Checked
-from relayq.backend.compiled import Compiled
+from relayq.backend.compiled import Compiled, lower
 from relayq.backend.cpu import Cpu
 from relayq.backend.targets import CUDA, REFERENCE, instruction_set
 from relayq.ir import Array, Function
@@ -36,14 +38,16 @@ def compile_function(
     if target == CUDA:
         from relayq.backend.cuda import Cuda, find_gpu  # noqa: PLC0415 - only if it is asked for
 
-        return Compiled(function, Cuda(find_gpu()))
+        gpu = Cuda(find_gpu())
+        return Compiled(lower(function, gpu), gpu)
     if target != REFERENCE:
-        in_parts = functools.partial(CompiledInParts, device=Cpu(instruction_set(target), threads))
-        return Checked(function, in_parts) if function.conditions else in_parts(function)
+        cpu = Cpu(instruction_set(target), threads)
+        lowered, in_parts = lower(function, cpu), functools.partial(CompiledInParts, device=cpu)
+        return Checked(lowered, in_parts) if lowered.conditions else in_parts(lowered)
 
     def run(arrays: Sequence[Array], *, times: list[StepTime] | None = None) -> list[Array]:
         start = time.perf_counter()
-        outputs = [output.copy() for output in interpret(function, arrays)]
+        outputs = [output.copy() for output in interpret(function, list(map(np.asarray, arrays)))]
         if times is not None:
             times.append(StepTime("main", INTERPRETER, time.perf_counter() - start, 0))
         return outputs

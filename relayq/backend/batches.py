@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from relayq.backend.compiled import Compiled
-from relayq.ir import Array, Dim, Node, TensorType, dims, fixed
-from relayq.ops.interpreter import KnownSizes, bind_sizes
+from relayq.ir import Array, Dim, Node, TensorType
 from relayq.passes.batching import batch_symbol
 from relayq.passes.lowering.fuse import varying_nodes
 from relayq.runtime.executor import StepTime
+from relayq.runtime.expressions import Size, Values, evaluate, maximum
+from relayq.runtime.growing import Growing
+from relayq.runtime.shapes import KnownSizes, bind_sizes
 
 # What one step of a part may read and write, for each thread.
 PART_BYTES = 4 << 20
@@ -30,8 +32,9 @@ class CompiledInParts(Compiled):
         sizes: KnownSizes | None = None,
         times: list[StepTime] | None = None,
     ) -> list[Array]:
-        batch = len(arrays[0]) if arrays and arrays[0].ndim else 1
-        if batch < 2 or not self._symbol or (share := self._share(arrays)) >= batch:
+        batch = arrays[0].shape[0] if arrays and arrays[0].ndim else 1
+        is_whole = batch < 2 or Growing in map(type, arrays) or not self._symbol
+        if is_whole or (share := self._share(arrays)) >= batch:
             return super().__call__(arrays, sizes, times)
         outputs: list[Array] = []
         runs: list[list[StepTime]] = []
@@ -51,19 +54,20 @@ class CompiledInParts(Compiled):
         return batch_symbol(self._function) if self.is_native else None
 
     @functools.cached_property
-    def _bytes(self) -> tuple[set[Dim], int]:
-        """What each step reads and writes, apart from weights; and what the weights take."""
+    def _bytes(self) -> tuple[Size, int]:
+        """The most that a step reads and writes, apart from weights; and what the weights take."""
         varying = varying_nodes(self._function)
         steps = {sum(_nbytes(x) for x in (y, *y.inputs) if x in varying) for y in varying}
-        return steps, sum(node.value.nbytes for node in self._function.nodes if node.is_const)
+        weights = sum(node.value.nbytes for node in self._function.nodes if node.is_const)
+        return maximum(0, *steps), weights
 
     def _share(self, arrays: Sequence[Array]) -> int:
         """The samples in each part."""
-        steps, weights = self._bytes
+        most, weights = self._bytes
         budget = max(PART_BYTES * self._device.threads, weights // _WEIGHT_SHARE)
         sizes: KnownSizes = {}
         bind_sizes([param.tensor for param in self._function.params], arrays, sizes)
-        largest = max(fixed([dims.substitute(step, sizes) for step in steps]))
+        largest = int(evaluate(most, Values(sizes, default=0)))
         parts = max(-(-largest // budget), 1)
         return -(-len(arrays[0]) // parts)
 

@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from relayq.backend.compiled import Compiled
-from relayq.ir import Array, Function, check_conditions, dims
-from relayq.ops.interpreter import KnownSizes, bind_sizes
+from relayq.backend.facts import holds
+from relayq.backend.schedule import named_sizes
+from relayq.ir import Array, Function, check_conditions
 from relayq.runtime.executor import StepTime
+from relayq.runtime.expressions import Values, all_of, evaluate
+from relayq.runtime.shapes import KnownSizes, ShapeBinder
 
 
 class Checked:
     """A batch may then run in parts, whose sizes need not meet the conditions."""
 
     def __init__(self, function: Function, compile: Callable[[Function], Compiled]) -> None:
-        self._types = [param.tensor for param in function.params]
-        given = {name for kind in self._types for dim in kind.shape for name in dims.symbols(dim)}
+        types = [param.tensor for param in function.params]
+        given = set(named_sizes(types))
+        self._bind = ShapeBinder(types)
         self._conditions = [c for c in function.conditions if c.symbols <= given]
+        self._all_hold = all_of(*(holds(c.assumption) for c in self._conditions))
         others = (c for c in function.conditions if c not in self._conditions)
         self._run = compile(function.with_conditions(others))
         self._passed: list[tuple[int, ...]] | None = None
@@ -28,7 +33,8 @@ class Checked:
         shapes = [array.shape for array in arrays]
         if shapes != self._passed:
             sizes: KnownSizes = {}
-            bind_sizes(self._types, arrays, sizes)
-            check_conditions(self._conditions, sizes)
+            self._bind(arrays, sizes)
+            if not evaluate(self._all_hold, Values(sizes)):
+                check_conditions(self._conditions, sizes)
             self._passed = shapes
         return self._run(arrays, times=times)

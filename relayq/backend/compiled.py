@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from relayq.backend.device import Device, Plan
-from relayq.backend.schedule import Scheduler, runs_natively
+from relayq.backend.schedule import Scheduler, bodies_of, named_sizes, runs_natively
 from relayq.backend.stages import Stage, split
-from relayq.ir import Array, Function, Fusion, IRModule, Node, check_conditions
+from relayq.ir import (
+    Array,
+    Function,
+    Fusion,
+    IRModule,
+    Node,
+    check_conditions,
+    map_functions,
+    transform,
+)
 from relayq.ops.fallback import warm_up
-from relayq.ops.interpreter import KnownSizes, bind_sizes, run_nodes
+from relayq.ops.interpreter import run_nodes
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.lowering import (
     ComputeUsedRows,
@@ -23,14 +33,10 @@ from relayq.passes.lowering import (
     LowerRescales,
 )
 from relayq.passes.simplification import EliminateCommonSubexpr, FoldConstant, Simplify
-from relayq.runtime import system
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.executor import INTERPRETER, StepTime
-
-# A plan is the table of steps for one set of sizes. It holds no weights and no arena.
-MAX_PLANS, MAX_PLAN_BYTES = 256, 32 << 20
-_STEP_BYTES = 512  # about what one step's words and notes take
-_plans_lock = system.lock_that_delays_fork()
+from relayq.runtime.growing import Growing
+from relayq.runtime.shapes import KnownSizes, bind_sizes
 
 
 def lower(function: Function, device: Device) -> Function:
@@ -50,68 +56,55 @@ def lower(function: Function, device: Device) -> Function:
         EliminateCommonSubexpr(),
         FuseOps(can_fuse),
     ]
-    return Sequential(passes)(IRModule.from_expr(function)).main
+
+    def with_bodies_lowered(old: Node, inputs: Sequence[Node]) -> Node:
+        node = old.with_inputs(inputs)
+        return map_functions(node, lambda body: lower(body, device)) if bodies_of(node) else node
+
+    return transform(Sequential(passes)(IRModule.from_expr(function)).main, with_bodies_lowered)
 
 
 class NativeStage:
-    """Kernels and views alone: one native call."""
+    """Kernels and views alone: one native call, at any size."""
 
-    def __init__(self, function: Function, device: Device) -> None:
-        self._scheduler = Scheduler(function, device)
+    def __init__(self, function: Function, device: Device, around: Iterable[str]) -> None:
+        self._scheduler = Scheduler(function, device, around)
         self._device = device
-        self._types = [param.tensor for param in function.params]
-        self._plans: collections.OrderedDict[Hashable, tuple[Plan, int]]
-        self._plans = collections.OrderedDict()
+        self.program = self._scheduler.program()
+        self.run = device.link(self.program)
 
-    def __call__(
-        self, arrays: Sequence[Array], sizes: KnownSizes, times: list[StepTime] | None
-    ) -> list[Array]:
-        return self.plan(arrays, sizes)(arrays, times)
-
-    def plan(self, arrays: Sequence[Array], sizes: KnownSizes) -> Plan:
-        key = (*[array.shape for array in arrays], *sizes.items())
-        with _plans_lock:
-            if key in self._plans:
-                self._plans.move_to_end(key)
-                return self._plans[key][0]
-        known = dict(sizes)
-        bind_sizes(self._types, arrays, known)
-        program = self._scheduler.program(known)
-        plan, size = (
-            self._device.link(program),
-            program.table_bytes + _STEP_BYTES * len(program.steps),
-        )
-        with _plans_lock:
-            kept = sum(nbytes for _, nbytes in self._plans.values())
-            while self._plans and (len(self._plans) >= MAX_PLANS or kept + size > MAX_PLAN_BYTES):
-                _, (_, nbytes) = self._plans.popitem(last=False)
-                kept -= nbytes
-            self._plans[key] = plan, size
-        return plan
+    def extending(self, axes: Mapping[int, int]) -> tuple[Plan, set[int]]:
+        """A plan that extends inputs in place along these axes, and the inputs that it can."""
+        if not (self._device.has_control and (found := self._scheduler.extensions(axes))):
+            return self.run, set()
+        return self._device.link(self._scheduler.program(found)), set(found.values())
 
 
 class Compiled:
-    """Native stages, with the interpreter between them for operators that have no kernel."""
+    """Native stages, with the interpreter between them for operators that have no kernel.
 
-    def __init__(self, function: Function, device: Device) -> None:
+    The function is lowered already. `around` are the symbols of the one that encloses it.
+    """
+
+    def __init__(self, function: Function, device: Device, around: Iterable[str] = ()) -> None:
         self._device = device
-        self._function = lower(function, device)
+        self._function = function
         self._dtypes = [np.dtype(param.dtype) for param in function.params]
-        self._stages = split(self._function, lambda node: runs_natively(node, device))
-        self.native = {
-            stage.function: NativeStage(stage.function, device)
-            for stage in self._stages
-            if stage.is_native
-        }
-        interpreted = [n for s in self._stages if not s.is_native for n in s.function.nodes]
-        for node in interpreted:
-            warm_up(node)
-        attrs = (a for node in interpreted for a in node.attrs.values())
-        self._bodies = {
-            body: Compiled(body, device) for body in attrs if isinstance(body, Function)
-        }
-        self._whole = self.native.get(self._function)
+        self._stages = split(function, lambda node: runs_natively(node, device))
+        self.native: dict[Function, NativeStage] = {}
+        self._bodies: dict[Function, Compiled] = {}
+        known = [*around, *named_sizes(param.type for param in function.params)]
+        for stage in self._stages:
+            if stage.is_native:
+                self.native[stage.function] = NativeStage(stage.function, device, known)
+            for node in stage.function.nodes:
+                if not stage.is_native:
+                    warm_up(node)
+                    self._bodies |= {x: Compiled(x, device, known) for x in bodies_of(node)}
+                known += [name for name in named_sizes([node.type]) if name not in known]
+        self._whole = self.native.get(function)
         self.is_native = self._whole is not None
+        self._extending: dict[Hashable, tuple[Plan, set[int]]] = {}
 
     def __call__(
         self,
@@ -120,9 +113,11 @@ class Compiled:
         times: list[StepTime] | None = None,
     ) -> list[Array]:
         """`sizes` are those of an enclosing function. `times` collects the time of each step."""
+        if self._whole is not None and Growing in map(type, arrays):
+            return self._extend(self._whole, arrays, times)
         arrays = list(map(_for_kernels, arrays, self._dtypes))
         if self._whole is not None:
-            return self._whole(arrays, sizes or {}, times)
+            return self._whole.run(arrays, sizes and dict(sizes), times)
         arrays = list(map(self._device.to_host, arrays))
         sizes = dict(sizes or {})
         bind_sizes([param.tensor for param in self._function.params], arrays, sizes)
@@ -131,9 +126,9 @@ class Compiled:
         uses = collections.Counter(x for stage in self._stages for x in stage.inputs)
         uses.update(self._function.outputs)
         for stage in self._stages:
-            inputs = [values[x] for x in stage.inputs]
+            inputs, known = [values[x] for x in stage.inputs], len(sizes)
             values.update(zip(stage.outputs, self._run(stage, inputs, sizes, times), strict=True))
-            if not stage.is_native:  # it may have revealed a size
+            if len(sizes) > known:
                 check_conditions(self._function.conditions, sizes)
             uses.subtract(stage.inputs)
             for x in stage.inputs:
@@ -142,12 +137,23 @@ class Compiled:
         # The interpreter's results may share memory with an input, a constant or each other.
         return [values[output].copy() for output in self._function.outputs]
 
+    def _extend(
+        self, stage: NativeStage, arrays: Sequence[Any], times: list[StepTime] | None
+    ) -> list[Array]:
+        """Each output that extends a `Growing` input is `Growing` too."""
+        axes = tuple([(i, x.axis) for i, x in enumerate(arrays) if type(x) is Growing])
+        if axes not in self._extending:  # a model's streams all ask for the same
+            self._extending[axes] = stage.extending(dict(axes))
+        plan, kept = self._extending[axes]
+        pairs = enumerate(zip(arrays, self._dtypes, strict=True))
+        return plan([x if i in kept else _for_kernels(x, t) for i, (x, t) in pairs], None, times)
+
     def _run(
         self, stage: Stage, inputs: list[Array], sizes: KnownSizes, times: list[StepTime] | None
     ) -> list[Array]:
         if stage.is_native:
             arrays = [_for_kernels(array, array.dtype) for array in inputs]
-            return self.native[stage.function](arrays, sizes, times)
+            return self.native[stage.function].run(arrays, sizes, times)
         in_bodies = 0.0
 
         def run_body(body: Function, arrays: Sequence[Array], known: KnownSizes) -> list[Array]:
@@ -168,6 +174,11 @@ class Compiled:
 def _for_kernels(array: Array, dtype: np.dtype[np.generic]) -> Array:
     if isinstance(array, DeviceArray):
         return array
-    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+    if (
+        isinstance(array, np.ndarray)
+        and array.dtype == dtype
+        and array.flags.c_contiguous
+        and array.flags.aligned
+    ):
         return array
     return np.array(array, dtype, order="C")

@@ -81,9 +81,9 @@ def _lower(code: Code, isa: Isa) -> tuple[str, str]:
         code.emit(v)
         return v.status.value.raw
 
-    body = intrinsic(lambda context, arguments, bases, task, thread: (_SIGNATURE, generate))
+    body = intrinsic(lambda context, arguments, frame, task, thread: (_SIGNATURE, generate))
 
-    def kernel(arguments: int, bases: int, task: int, thread: int) -> Any:
-        return body(arguments, bases, task, thread)
+    def kernel(arguments: int, frame: int, task: int, thread: int) -> Any:
+        return body(arguments, frame, task, thread)
 
     return lower_cfunc(kernel, _SIGNATURE)

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from relayq.ir import Array, Node
-from relayq.kernels.common.kernel import Code, Kernel, Launch
+from relayq.kernels.common.kernel import Kernel, Launch
 from relayq.passes.base import Pass
 from relayq.runtime.executor import StepTime
+from relayq.runtime.expressions import Size
 from relayq.runtime.program import Program
+from relayq.runtime.shapes import KnownSizes
 from relayq.runtime.views import View
 
-# A program that is ready to run. Given a list, it also records the time of each step.
-Plan: TypeAlias = Callable[[Sequence[Array], list[StepTime] | None], list[Array]]
+# A program that is ready to run. It takes the sizes known around it, if any, and adds those that
+# it reveals. Given a list, it also records the time of each step.
+Plan: TypeAlias = Callable[[Sequence[Array], KnownSizes | None, list[StepTime] | None], list[Array]]
 
 
 class Device(Protocol):
@@ -19,6 +22,7 @@ class Device(Protocol):
 
     threads: int
     layout_passes: Sequence[Pass]  # its own, to run once layers are channels-last
+    has_control: bool  # whether its programs can branch, loop, and extend their inputs
 
     def kernel_for(self, node: Node) -> Callable[..., Kernel] | None:
         """What makes the node's kernel, from the node and `constants`, if it has one."""
@@ -26,12 +30,10 @@ class Device(Protocol):
     def has_formula(self, node: Node) -> bool:
         """Whether an elementwise node can be part of an epilogue."""
 
-    def copy_code(self, itemsize: int) -> Code: ...
-
     def copy_launches(self, source: View, target: View) -> Iterable[Launch]: ...
 
-    def load(self, code: Code) -> str:
-        """Make the code ready to launch, and give its symbol."""
+    def count_launch(self, first: Size, target: View) -> Launch:
+        """Fills a dense tensor of int64 with `first` and the numbers after it."""
 
     def link(self, program: Program) -> Plan: ...
 

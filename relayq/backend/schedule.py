@@ -1,203 +1,213 @@
-"""From a fused function to a program for one set of sizes."""
+"""From a fused function to one program for all its sizes."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from relayq import ops
+from relayq.backend.control import CONTROL
 from relayq.backend.device import Device
-from relayq.backend.memory import plan_arena
-from relayq.backend.placement import JOINS, VIEWS, borders, choose_homes, dense_view, parts
-from relayq.ir import ITEM, Array, Function, Node, Sizes, TensorType, check_conditions, fixed
-from relayq.ir.rewriting import specialize_attr, specialize_nodes
-from relayq.kernels.common.kernel import Call, Kernel, Launch
-from relayq.passes.lowering.fuse import varying_nodes
-from relayq.runtime.limits import require_memory
-from relayq.runtime.program import Address, Buffer, Program, Step, Storage
+from relayq.backend.facts import Facts, nbytes_of
+from relayq.backend.memory import lives_of, plan_arena
+from relayq.backend.placement import JOINS, VIEWS
+from relayq.backend.planner import COUNTS, Planner, failing_when_run
+from relayq.ir import ITEM, Function, Node, Shape, Symbolic, TensorType, dims, walk
+from relayq.ir.rewriting import specialize_attr
+from relayq.kernels.common.kernel import Kernel
+from relayq.passes.lowering.fuse import computed_nodes
+from relayq.runtime import expressions
+from relayq.runtime.expressions import Number, Size
+from relayq.runtime.program import Block, Buffer, Output, Program, Reserve, Storage, capacity_of
 from relayq.runtime.views import ConstantPool, View
 
 # Large enough for the system to back with huge pages; only what is used becomes resident.
 _POOL_BLOCK_BYTES = 32 << 20
+_TYPICAL_SIZE = 256  # of a symbol, for laying out an arena; a batch is taken to be 1
 
 
-def runs_natively(node: Node, device: Device) -> bool:
+def runs_natively(node: Node, device: Device, fixed: Set[str] = frozenset()) -> bool:
     if node.op is ITEM:
-        return device.kernel_for(node.inputs[0]) is not None
-    return node.op in VIEWS or node.op in JOINS or device.kernel_for(node) is not None
+        return runs_natively(node.inputs[0], device, fixed)
+    if node.op in CONTROL:
+        inner = (x for body in bodies_of(node) for x in work_of(body, fixed))
+        return device.has_control and all(runs_natively(x, device, fixed) for x in inner)
+    return node.op in (*VIEWS, *JOINS, *COUNTS) or device.kernel_for(node) is not None
+
+
+def bodies_of(node: Node) -> list[Function]:
+    attrs = node.attrs.values() if node.op in CONTROL else ()
+    return [attr for attr in attrs if isinstance(attr, Function)]
+
+
+def work_of(function: Function, fixed: Set[str] = frozenset()) -> list[Node]:
+    """The nodes that each call computes."""
+    computed = computed_nodes(function, fixed)
+    return [node for node in function.nodes[len(function.params) :] if node in computed]
+
+
+def named_sizes(types: Iterable[Any]) -> Iterator[str]:
+    """The symbols that tensors of these types give values to."""
+    for kind in types:
+        for tensor in kind if isinstance(kind, tuple) else (kind,):
+            yield from (n.name for n in tensor.shape if isinstance(n, Symbolic) and n.name)
 
 
 class Scheduler:
-    """Holds all that does not depend on sizes: the kernels, their code and their weights."""
+    """Holds the kernels and their weights, which the programs of one function share.
 
-    def __init__(self, function: Function, device: Device) -> None:
+    `around` are the symbols that have values apart from its inputs', and `given` those whose
+    values are fixed now.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        device: Device,
+        around: Iterable[str] = (),
+        given: Mapping[str, int] | None = None,
+    ) -> None:
         self.function = function
         self.device = device
-        self.varying = varying_nodes(function)
-        pool = ConstantPool(_POOL_BLOCK_BYTES)
+        self.given = dict(given or {})
+        named = (*named_sizes(param.type for param in function.params), *around)
+        self.sizes = tuple(name for name in dict.fromkeys(named) if name not in self.given)
+        self.computed: set[Node] = set()
         self.kernels: dict[Node, Kernel] = {}
-        self.constants: dict[Node, View] = {}
-        for node in function.nodes:
-            if node in self.varying and (make := device.kernel_for(node)):
+        self._constants: dict[Node, View] = {}
+        self._values: dict[Node, Any] = {}
+        self._choose_kernels(function, ConstantPool(_POOL_BLOCK_BYTES))
+
+    def _choose_kernels(self, function: Function, pool: ConstantPool) -> None:
+        for node in work_of(function, self.given.keys()):
+            if node not in self.computed and (make := self.device.kernel_for(node)):
                 kernel = self.kernels[node] = make(node, constants=pool)
                 for position, x in enumerate(node.inputs):
-                    if x.is_const and position not in kernel.packed and x not in self.constants:
-                        self.constants[x] = pool.add(x.value)
-        codes = [code for kernel in self.kernels.values() for code in kernel.codes]
-        # Any tensor may need a copy at some size, and no size may need a compilation.
-        tensors = (node.type for node in function.nodes if isinstance(node.type, TensorType))
-        codes += {device.copy_code(np.dtype(kind.dtype).itemsize) for kind in tensors}
-        self.symbols = {code: device.load(code) for code in dict.fromkeys(codes)}
+                    if x.is_const and position not in kernel.packed and x not in self._constants:
+                        self._constants[x] = pool.add(x.value)
+            self.computed.add(node)
+            for body in bodies_of(node):
+                self._choose_kernels(body, pool)
+        self.computed.update(function.params)
 
-    def program(self, sizes: Sizes) -> Program:
-        check_conditions(self.function.conditions, sizes)
-        return _Planner(self, sizes).program()
+    def constant(self, node: Node) -> View:
+        """Of a node that no call changes."""
+        if node not in self._constants:
+            for each in walk([node], self._values):
+                inputs = [self._values[x] for x in each.inputs]
+                self._values[each] = ops.evaluate(each, inputs, dict(self.given))
+            self._constants[node] = View.of(self._values[node])
+        return self._constants[node]
+
+    def extensions(self, axes: Mapping[int, int]) -> dict[int, int]:
+        """Of inputs with room along these axes, those that an output extends: by that output."""
+        function, found = self.function, {}
+        for index, axis in axes.items():
+            for number, output in enumerate(function.outputs):
+                is_join = output.op is ops.concatenate and output.attrs["axis"] == axis
+                is_early = all(dims.symbols(size) <= {*self.sizes} for size in output.shape)
+                if is_join and is_early and output.inputs[0] is function.params[index]:
+                    found[number] = index
+                    break
+        return found
+
+    def program(
+        self, extensions: Mapping[int, int] | None = None, typical: Mapping[str, int] | None = None
+    ) -> Program:
+        """`typical` are the sizes at which the arena should waste least."""
+        return Draft(self, extensions or {}).program(typical or {})
 
 
-class _Planner:
-    def __init__(self, scheduler: Scheduler, sizes: Sizes) -> None:
-        function = scheduler.function
-        sized = specialize_nodes(function.nodes, sizes) if sizes else {n: n for n in function.nodes}
+class Draft:
+    """A program while it is planned."""
+
+    def __init__(self, scheduler: Scheduler, extensions: Mapping[int, int]) -> None:
         self.scheduler = scheduler
-        self.sizes = sizes
-        self.inputs = [sized[node] for node in function.params]
-        self.outputs = [sized[node] for node in function.outputs]
-        others = function.nodes[len(function.params) :]
-        self.computed = [sized[node] for node in others if node in scheduler.varying]
-        self.kernels = {sized[node]: kernel for node, kernel in scheduler.kernels.items()}
-        self.steps: list[Step] = []
-        self.views: dict[Node, Any] = dict(scheduler.constants)
-        self.copies: dict[View, View] = {}
-        self.table_bytes: dict[int, int] = {}  # by address, since layers share tables
-        for node in (sized[node] for node in others if isinstance(node.type, TensorType)):
-            require_memory(dense_view(node.tensor).buffer.nbytes, f"the tensor {node.label!r}")
-        # What depends on sizes alone is computed here, once.
-        self.known: dict[Node, Any] = {}
-        for node in (sized[node] for node in others if node not in scheduler.varying):
-            self.known[node] = ops.evaluate(node, [self.known[x] for x in node.inputs], {})
+        self.sizes = (*scheduler.sizes, *map(capacity_of, extensions.values()))
+        self._extensions = extensions
+        self._numbers = itertools.count(1)
+        self._arenas: list[Reserve | None] = [Reserve(Storage.ARENA, 0)]
 
-    def program(self) -> Program:
-        for index, node in enumerate(self.inputs):
-            self.views[node] = dense_view(node.tensor, Storage.INPUT, index)
-        results = [(x, dense_view(x.tensor, Storage.OUTPUT, i)) for i, x in enumerate(self.outputs)]
-        homes = choose_homes(self.computed, results, self.kernels)
-        for node in self.computed:
-            self.views[node] = self._compute(node, homes.get(node))
-        for node, view in results:
-            self._copy(node, self._view(node), view)
-        inputs, outputs = (tuple(x.tensor for x in side) for side in (self.inputs, self.outputs))
-        offsets, arena_bytes = plan_arena(self.steps)
-        require_memory(arena_bytes, "running the model on these inputs")
-        table_bytes = sum(self.table_bytes.values())
-        return Program(inputs, outputs, tuple(self.steps), offsets, arena_bytes, table_bytes)
+    def variable(self, purpose: str) -> str:
+        return f"{purpose} {next(self._numbers)} of the program"
 
-    def _table(self, array: Array) -> View:
-        view = View.of(array)
-        self.table_bytes[array.ctypes.data] = view.buffer.nbytes
-        return view
+    def new_arena(self, block: Block | None = None) -> int:
+        """Given a block, it reserves room there for all the buffers that the arena will have."""
+        reserve = None if block is None else Reserve(Storage.ARENA, len(self._arenas))
+        self._arenas.append(reserve)
+        if block is not None and reserve:
+            block.append(reserve)
+        return len(self._arenas) - 1
 
-    def _view(self, node: Node) -> View:
-        if node not in self.views:
-            self.views[node] = self._table(self.known[node])
-        view: View = self.views[node]
-        return view
-
-    def _compute(self, node: Node, home: View | None) -> View | list[View] | None:
-        if node.op is ITEM:
-            item: View = self.views[node.inputs[0]][node.attrs["index"]]
-            return item
-        if node.op in VIEWS:
-            look, view = VIEWS[node.op], self._view(node.inputs[0])
-            if seen := look(view, node):
-                return seen
-            if home and (target := home.reshape(view.shape)):
-                self._copy(node, view, target)
-                return home
-            return look(self._dense_copy(node, view), node)
-        if node.op in JOINS:
-            assert home is not None
-            self._join(node, home)
-            return home
-        kinds = node.type if isinstance(node.type, tuple) else (node.type,)
-        outputs = [home] if home else list(map(dense_view, kinds))
-        if any(output.size for output in outputs):
-            self._launch(node, self.kernels[node], outputs)
-        return outputs if isinstance(node.type, tuple) else outputs[0]
-
-    def _join(self, node: Node, home: View) -> None:
-        for x, part in zip(node.inputs, parts(node, home), strict=True):
-            self._copy(node, self._view(x), part)
-        if node.op is ops.pad:
-            fill = View.of(np.array(node.attrs["pad_value"]).astype(node.dtype))
-            for border in borders(node, home):
-                self._copy(node, fill.broadcast_to(border.shape), border, "fill")
-
-    def _launch(self, node: Node, kernel: Kernel, outputs: list[View]) -> None:
-        inputs, results, shape = [], list(outputs), outputs[0].shape
-        for position, x in enumerate(node.inputs[: kernel.anchor_inputs]):
-            if position not in kernel.packed:
-                view = self._view(x)
-                inputs.append(view if kernel.reads(position, view) else self._dense_copy(x, view))
-        operands = zip(node.inputs[kernel.anchor_inputs :], kernel.epilogue.operands, strict=True)
-        for x, operand in operands:
-            view = self._view(x)
-            if operand.is_table:
-                view = view if view.is_contiguous() else self._dense_copy(x, view)
-                results.append(view.laid_out(shape, (0,) * len(shape)))
-                continue
-            if not kernel.takes(operand, view.broadcast_to(shape)):
-                view = self._dense_copy(x, view)
-            if not kernel.takes(operand, view.broadcast_to(shape)):
-                view = self._dense_copy(x, view.broadcast_to(shape))
-            results.append(view.broadcast_to(shape))
-        attrs = {key: specialize_attr(a, self.sizes) for key, a in kernel.anchor.attrs.items()}
-        call = Call(
+    def program(self, typical: Mapping[str, int]) -> Program:
+        function, given = self.scheduler.function, self.scheduler.given
+        planner = Planner(self, Facts(self.sizes, given), [], arena=0)
+        outputs = [Output((0,) * node.rank, node.dtype) for node in function.outputs]
+        with failing_when_run(planner.block):
+            outputs = self._plan(planner, function)
+        inputs = tuple(specialize_attr(param.type, given) for param in function.params)
+        offsets, arena_bytes = self._lay_out(planner.block, typical)
+        named = dict.fromkeys(named_sizes(node.type for node in function.nodes))
+        revealed = (x for x in named if x in planner.facts.known and x not in (*self.sizes, *given))
+        return Program(
+            self.sizes,
             inputs,
-            results,
-            attrs,
-            self.scheduler.device.threads,
-            lambda x: self._table(x).address,
-            _scratch,
+            tuple(outputs),
+            planner.block,
+            len(self._arenas),
+            arena_bytes,
+            offsets,
+            tuple(revealed),
         )
-        (macs,) = fixed([node.op.macs(node) if node.op.macs else 0])
-        self._add_steps(node, kernel.launches(call), kernel.description, macs, kernel.failure)
 
-    def _dense_copy(self, node: Node, view: View) -> View:
-        if view not in self.copies:
-            buffer = Buffer(Storage.ARENA, math.prod(view.shape) * view.itemsize)
-            self.copies[view] = View.dense(buffer, view.shape, view.itemsize)
-            self._copy(node, view, self.copies[view])
-        return self.copies[view]
+    def _plan(self, planner: Planner, function: Function) -> list[Output]:
+        facts = planner.facts
+        facts.require_values(tuple(param.type for param in function.params))
+        inputs = [_dense(x.tensor, Storage.INPUT, i) for i, x in enumerate(function.params)]
+        results = [_dense(x.tensor, Storage.OUTPUT, i) for i, x in enumerate(function.outputs)]
+        for number, index in self._extensions.items():
+            longer, shape = function.outputs[number], list(inputs[index].shape)
+            shape[longer.attrs["axis"]] = dims.symbol(capacity_of(index))
+            room = _dense(longer.tensor.with_shape(shape), Storage.INPUT, index)
+            inputs[index] = room.laid_out(inputs[index].shape, room.strides)
+            results[number] = room.laid_out(longer.shape, room.strides)
+        are_late = [not facts.knows(node.type) for node in function.outputs]
+        targets = [None if is_late else x for x, is_late in zip(results, are_late, strict=True)]
+        outputs = []
+        for number, view in enumerate(planner.run(function, inputs, targets)):
+            node, target = function.outputs[number], facts.view(results[number])
+            if are_late[number]:
+                planner.block.append(Reserve(Storage.OUTPUT, number, target.nbytes))
+            planner.copy(node, view, target)
+            # A call starts with its shape, before any guard that a later stretch may have.
+            shape_now: Shape = specialize_attr(node.shape, facts.given)
+            extends = self._extensions.get(number)
+            outputs.append(Output(shape_now, node.dtype, are_late[number], extends))
+        return outputs
 
-    def _copy(self, node: Node, source: View, target: View, description: str = "copy") -> None:
-        if source != target and target.size:
-            launches = self.scheduler.device.copy_launches(source, target)
-            self._add_steps(node, launches, description)
-
-    def _add_steps(
-        self,
-        node: Node,
-        launches: Iterable[Launch],
-        description: str,
-        macs: int = 0,
-        fault: str = "",
-    ) -> None:
-        steps, label = list(launches), _label(node)
-        for number, (code, tasks, arguments) in enumerate(steps, 1):
-            share = macs if number == len(steps) else 0
-            symbol = self.scheduler.symbols[code]
-            self.steps.append(Step(symbol, tasks, arguments, label, description, share, fault))
-
-
-def _label(node: Node) -> str:
-    """A step that the compiler added goes by the name of the tensor that it works on."""
-    while not (node.name or node.origin) and node.inputs:
-        node = next((x for x in node.inputs if not x.is_const), node.inputs[0])
-    return node.label
+    def _lay_out(
+        self, block: Block, typical: Mapping[str, int]
+    ) -> tuple[dict[Buffer, Number], Size]:
+        firsts = (param.shape[0] for param in self.scheduler.function.params if param.rank > 1)
+        batches = {size.name: 1 for size in firsts if isinstance(size, Symbolic) and size.name}
+        values = expressions.Values({**batches, **typical}, _TYPICAL_SIZE)
+        arenas: dict[int, dict[Buffer, range]] = collections.defaultdict(dict)
+        for buffer, life in lives_of(block).items():
+            arenas[buffer.index][buffer] = life
+        offsets: dict[Buffer, Number] = {}
+        for index, reserve in enumerate(self._arenas):
+            if reserve:
+                layout = plan_arena(arenas[index], lambda size: expressions.evaluate(size, values))
+                offsets.update(layout.offsets)
+                reserve.nbytes = layout.nbytes
+        assert self._arenas[0]
+        return offsets, self._arenas[0].nbytes
 
 
-def _scratch(nbytes: int) -> Address:
-    return Address(Buffer(Storage.ARENA, nbytes))
+def _dense(kind: TensorType, storage: Storage, index: int) -> View:
+    buffer = Buffer(storage, nbytes_of(kind.shape, kind.dtype), index)
+    return View.dense(buffer, kind.shape, np.dtype(kind.dtype).itemsize)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from relayq.errors import listed
 from relayq.ir import ITEM, Function, Node, substitute, variable
-from relayq.passes.lowering.fuse import varying_nodes
+from relayq.passes.lowering.fuse import computed_nodes
 
 
 class Stage(NamedTuple):
@@ -20,17 +20,17 @@ class Stage(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Its first few operators, without the work on constants and sizes that serves them."""
-        varying = varying_nodes(self.function)
-        nodes = (n for n in self.function.nodes[len(self.inputs) :] if n in varying)
+        """Its first few operators, without the work on constants that serves them."""
+        changing = computed_nodes(self.function)
+        nodes = (n for n in self.function.nodes[len(self.inputs) :] if n in changing)
         names = dict.fromkeys(f"{n.op.name} {n.label}" for n in nodes if n.op is not ITEM)
         return listed(names, 3, str)
 
 
 def split(function: Function, runs_natively: Callable[[Node], bool]) -> list[Stage]:
-    """Stages in order. Each repeats the constants, and the work on sizes, that it needs."""
-    varying, outputs = varying_nodes(function), set(function.outputs)
-    computed = [node for node in function.nodes[len(function.params) :] if node in varying]
+    """Stages in order. Each repeats the constants that it needs."""
+    changing, outputs = computed_nodes(function), set(function.outputs)
+    computed = [node for node in function.nodes[len(function.params) :] if node in changing]
     runs = _alternating_runs(computed, runs_natively)
     if all(native for native, _ in runs):
         return [Stage(function, list(function.params), list(function.outputs), True)]
@@ -38,9 +38,9 @@ def split(function: Function, runs_natively: Callable[[Node], bool]) -> list[Sta
     for is_native, nodes in runs:
         members = set(nodes)
         leaving = [n for n in nodes if n in outputs or not members.issuperset(function.readers[n])]
-        entering = (x for node in nodes for x in node.inputs if x in varying and x not in members)
+        entering = (x for node in nodes for x in node.inputs if x in changing and x not in members)
         stages.append(_stage(list(dict.fromkeys(entering)), leaving, is_native))
-    if steady := [node for node in function.outputs if node not in varying]:
+    if steady := [node for node in function.outputs if node not in changing]:
         stages.append(_stage([], steady, is_native=True))
     return stages
 

@@ -32,7 +32,7 @@ from relayq.ir import (
     walk,
 )
 from relayq.ir.names import Names
-from relayq.ir.types import require
+from relayq.ir.types import require, symbols_in
 from relayq.ops import dynamic
 
 # Larger than any axis. Bounds beyond it, such as INT64_MAX, all mean "the end".
@@ -252,12 +252,3 @@ class _Outer:
 
     def __contains__(self, node: Any) -> bool:
         return self._accepted.get(node, self._start) < self._start and node not in self._static
-
-
-def symbols_in(value: Any) -> set[str]:
-    """The symbols of a size, a type, or a tuple of those."""
-    if isinstance(value, Symbolic):
-        return dims.symbols(value)
-    if isinstance(value, TensorType):
-        value = value.shape
-    return set().union(*map(symbols_in, value)) if isinstance(value, tuple) else set()

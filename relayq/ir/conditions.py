@@ -49,6 +49,24 @@ class Condition:
         """True only when that is certain."""
         return _RELATIONS[self.relation][1](self.size, self.other)
 
+    @property
+    def assumption(self) -> dims.Assumption:
+        gap = self.size - self.other
+        if self.relation == "multiple_of":
+            return (dims.zero(self.size if self.other == 0 else self.size % self.other),)
+        above, below = (gap - 1,), (-gap - 1,)
+        cases = {"equal": [dims.zero(gap)], "not_equal": [above, below], "at_least": [(gap,)]}
+        return tuple(cases.get(self.relation, [(-gap,)]))
+
+    @property
+    def problem(self) -> str:
+        """The error's message, without the values of the symbols."""
+        return f"{self.reason} ({self._need})"
+
+    @property
+    def _need(self) -> str:
+        return f"{self.size} must {_RELATIONS[self.relation][0]} {self.other}"
+
     def at(self, sizes: Sizes) -> Condition:
         """With the symbols that `sizes` has replaced."""
         size, other = (dims.substitute(dim, sizes) for dim in (self.size, self.other))
@@ -58,9 +76,8 @@ class Condition:
         """Raise an error if it fails. While a symbol has no value, it passes."""
         known = self.at(sizes)
         if not known.symbols and not known.always_holds:
-            need = f"{self.size} must {_RELATIONS[self.relation][0]} {self.other}"
             found = " and ".join(f"{name} is {sizes[name]}" for name in sorted(self.symbols))
-            raise Error(f"{self.reason} ({need}{', but ' if found else ''}{found})")
+            raise Error(f"{self.reason} ({self._need}{', but ' if found else ''}{found})")
 
 
 def check_conditions(conditions: Iterable[Condition], sizes: Sizes) -> None:

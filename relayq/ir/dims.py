@@ -6,12 +6,15 @@ with no symbol left is a plain `int`. Unequal expressions may still have equal v
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import functools
 import json
 import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -37,17 +40,13 @@ _Terms: TypeAlias = Mapping[_Monomial, int]
 class Symbolic:
     """A size that depends on symbols. Make one with `symbol` and ordinary arithmetic."""
 
-    __slots__ = ("terms", "text")
+    __slots__ = ("name", "terms", "text")
 
     def __init__(self, terms: _Terms) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda t: (len(t[0]), t[0]), reverse=True))
         self.text = " + ".join(_term_text(*t) for t in self.terms.items()).replace("+ -", "- ")
-
-    @property
-    def name(self) -> str | None:
-        """The symbol's name, if this is a bare symbol."""
         factor = _lone_factor(self)
-        return factor.name if factor and not factor.operands else None
+        self.name = factor.name if factor and not factor.operands else None  # of a bare symbol
 
     def __repr__(self) -> str:
         return self.text
@@ -56,20 +55,13 @@ class Symbolic:
         return hash(self.text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbolic) and self.terms == other.terms
+        return isinstance(other, Symbolic) and self.text == other.text
 
     def __add__(self, other: Dim) -> Dim:
-        total = Counter(self.terms)
-        total.update(_terms(other))
-        return _from_terms(total)
+        return _add(self, other) if _is_dim(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        product: Counter[_Monomial] = Counter()
-        for left, a in self.terms.items():
-            for right, b in _terms(other).items():
-                product[tuple(sorted(left + right))] += a * b
-            _require_few(product)
-        return _from_terms(product)
+        return _multiply(self, other) if _is_dim(other) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -84,7 +76,7 @@ class Symbolic:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return floordiv(self, other)
+        return floordiv(self, other) if _is_dim(other) else NotImplemented
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return floordiv(other, self)
@@ -99,6 +91,11 @@ class Symbolic:
 Dim: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Dim, ...]
 Sizes: TypeAlias = Mapping[str, Dim]
+# It holds if, in one of its cases, no size is negative.
+Assumption: TypeAlias = tuple[Shape, ...]
+
+_assumed: contextvars.ContextVar[list[Assumption] | None]
+_assumed = contextvars.ContextVar("assumed", default=None)
 
 
 def symbol(name: str) -> Symbolic:
@@ -144,7 +141,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1:
         return b
-    if not may_equal(a, b):
+    if not may_hold(zero(a - b), zero(a - 1), zero(b - 1)):
         raise Error(f"sizes {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
@@ -174,8 +171,37 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def may_equal(a: Dim, b: Dim) -> bool:
     """False only when no values of the symbols make the two equal."""
-    difference = a - b
-    return isinstance(difference, Symbolic) or difference == 0
+    return a == b or may_hold(zero(a - b))
+
+
+def may_reach(a: Dim, least: Dim) -> bool:
+    """False only when `a` is below `least` for all values of the symbols."""
+    return may_hold((a - least,))
+
+
+def zero(dim: Dim) -> Shape:
+    """The case of an assumption in which a size is 0."""
+    return dim, -dim
+
+
+def may_hold(*cases: Shape) -> bool:
+    """False only when every case has a negative number. What it lets pass is an assumption."""
+    possible = [case for case in cases if all(isinstance(n, Symbolic) or n >= 0 for n in case)]
+    assumed = _assumed.get()
+    if assumed is not None and not any(all(map(is_nonnegative, case)) for case in possible):
+        assumed.append(tuple(possible))
+    return bool(possible)
+
+
+@contextlib.contextmanager
+def assumptions() -> Iterator[list[Assumption]]:
+    """Collects what type rules take for granted of symbolic sizes, to check when they run."""
+    assumed: list[Assumption] = []
+    token = _assumed.set(assumed)
+    try:
+        yield assumed
+    finally:
+        _assumed.reset(token)
 
 
 def is_nonnegative(dim: Dim) -> bool:
@@ -184,6 +210,8 @@ def is_nonnegative(dim: Dim) -> bool:
 
 
 def symbols(dim: Dim) -> set[str]:
+    if isinstance(dim, Symbolic) and dim.name is not None:
+        return {dim.name}
     found: set[str] = set()
     for monomial in _terms(dim):
         for factor in monomial:
@@ -195,6 +223,8 @@ def substitute(dim: Dim, sizes: Sizes) -> Dim:
     """Replace the symbols that `sizes` has, and keep the others."""
     if isinstance(dim, int):
         return dim
+    if dim.name is not None:
+        return sizes.get(dim.name, dim)
 
     def value(factor: _Factor) -> Dim:
         if factor.operands:
@@ -205,6 +235,67 @@ def substitute(dim: Dim, sizes: Sizes) -> Dim:
     for monomial, coefficient in dim.terms.items():
         total = total + coefficient * product(map(value, monomial))
     return total
+
+
+def divisors(dim: Dim) -> list[Symbolic]:
+    """The symbolic sizes that it divides by."""
+    found = []
+    for factor in (factor for monomial in _terms(dim) for factor in monomial):
+        found += [divisor for operand in factor.operands for divisor in divisors(operand)]
+        if factor.operands and factor.name == "floordiv":
+            found += [size for size in factor.operands[1:] if isinstance(size, Symbolic)]
+    return found
+
+
+def solve(difference: Dim) -> tuple[Symbolic, Dim] | None:
+    """A factor of a size that is 0, and what it equals. Long factors give way to short ones."""
+    terms = _terms(difference)
+    alone = [monomial for monomial, n in terms.items() if len(monomial) == 1 and abs(n) == 1]
+    for monomial in sorted(alone, key=lambda factors: -len(factors[0].text)):
+        factor = Symbolic({monomial: 1})
+        value = factor - difference * terms[monomial]
+        if factor.text not in str(value):
+            return factor, value
+    if len(terms) == 1 + (() in terms) and isinstance(difference, Symbolic):
+        (monomial, scale), constant = next(iter(terms.items())), terms.get((), 0)
+        if len(monomial) == 1 and constant % scale == 0:
+            return Symbolic({monomial: 1}), -constant // scale
+    return None
+
+
+def replace(dim: Dim, old: Symbolic, new: Dim) -> Dim:
+    """With `new` for the factor `old`, at any depth."""
+    if isinstance(dim, int) or old.text not in dim.text:
+        return dim
+
+    def value(factor: _Factor) -> Dim:
+        if factor.operands and factor.text != old.text:
+            return FUNCTIONS[factor.name](*(replace(d, old, new) for d in factor.operands))
+        return new if factor.text == old.text else symbol(factor.name)
+
+    return sum(n * product(map(value, monomial)) for monomial, n in dim.terms.items())
+
+
+def _is_dim(value: object) -> bool:
+    return isinstance(value, Symbolic) or hasattr(value, "__index__")
+
+
+# Layers repeat, and so does the arithmetic on their sizes.
+@functools.lru_cache(maxsize=4096)
+def _add(a: Symbolic, b: Dim) -> Dim:
+    total = Counter(a.terms)
+    total.update(_terms(b))
+    return _from_terms(total)
+
+
+@functools.lru_cache(maxsize=4096)
+def _multiply(a: Symbolic, b: Dim) -> Dim:
+    product: Counter[_Monomial] = Counter()
+    for left, m in a.terms.items():
+        for right, n in _terms(b).items():
+            product[tuple(sorted(left + right))] += m * n
+        _require_few(product)
+    return _from_terms(product)
 
 
 def _terms(dim: Dim) -> _Terms:

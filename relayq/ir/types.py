@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -94,6 +94,20 @@ def fixed(shape: Iterable[Dim]) -> tuple[int, ...]:
     if len(known) != len(sizes):
         raise Error(f"the sizes {sizes} must be fixed here, not symbolic")
     return known
+
+
+def sizes_in(value: Any) -> Iterator[Symbolic]:
+    """The symbolic sizes in a size, a type, or a tuple of those."""
+    if isinstance(value, Symbolic):
+        yield value
+    elif isinstance(value, TensorType | tuple):
+        for item in value.shape if isinstance(value, TensorType) else value:
+            if not isinstance(item, int):
+                yield from sizes_in(item)
+
+
+def symbols_in(value: Any) -> set[str]:
+    return set().union(*map(dims.symbols, sizes_in(value)))
 
 
 def require(condition: object, problem: str) -> None:

@@ -75,8 +75,8 @@ def _write(x: Array, places: tuple[Array, ...], updates: Array, combine: str | N
 
 def _top_k_type(x: TensorType, *, k: Dim, axis: int, largest: bool = True) -> TensorType:
     """The indices of the `k` extreme values, in order. Among equals the lower index is first."""
-    result, spare = _resized(x, axis, k), x.shape[axis] - k
-    require(not isinstance(spare, int) or spare >= 0, f"there are fewer than {k} values")
+    result = _resized(x, axis, k)
+    require(dims.may_reach(x.shape[axis], k), f"there are fewer than {k} values")
     return result
 
 

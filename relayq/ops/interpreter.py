@@ -1,6 +1,6 @@
 """The reference interpreter: slow, plain, and the definition of what a module computes."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +9,9 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, Node, Symbolic, TensorType, check_conditions, dims
 from relayq.ir.rewriting import specialize_attr
 from relayq.runtime.limits import require_memory
+from relayq.runtime.shapes import KnownSizes, bind_sizes
 
 Value: TypeAlias = Array | tuple[Array, ...]
-KnownSizes: TypeAlias = MutableMapping[str, int]
 # Runs a function that a node holds as an attribute, given the sizes known around it.
 Runner: TypeAlias = Callable[[Function, Sequence[Array], KnownSizes], list[Array]]
 
@@ -70,18 +70,6 @@ def evaluate(
     except (Error, ValueError, IndexError, MemoryError) as problem:
         raise Error(f"{node.op.name} at {node.label!r}: {problem}") from None
     return arrays if several else arrays[0]
-
-
-def bind_sizes(types: Sequence[TensorType], arrays: Sequence[Array], sizes: KnownSizes) -> None:
-    """Learn the symbols that the shapes reveal, and check the shapes against their types."""
-    for kind, array in zip(types, arrays, strict=True):
-        for dim, size in zip(kind.shape, array.shape, strict=False):
-            if isinstance(dim, Symbolic) and dim.name is not None:
-                sizes.setdefault(dim.name, size)
-    for kind, array in zip(types, arrays, strict=True):
-        expected = tuple(dims.substitute(dim, sizes) for dim in kind.shape)
-        if array.ndim != kind.rank or not all(map(dims.may_equal, expected, array.shape)):
-            raise Error(f"a tensor of type {kind} has the shape {array.shape}, not {expected}")
 
 
 def _require_room(node: Node, sizes: KnownSizes) -> None:

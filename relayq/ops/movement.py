@@ -56,10 +56,13 @@ def _slice_type(x: TensorType, *, begin: Shape, shape: Shape, steps: tuple[int, 
     """Along each axis, `shape` elements from `begin`, `steps` apart. A step may be negative."""
     require(len(begin) == len(shape) == len(steps) == x.rank, "it needs one entry for each axis")
     for size, first, count, step in zip(x.shape, begin, shape, steps, strict=True):
-        if isinstance(size, int) and isinstance(first, int) and isinstance(count, int) and count:
+        if (first, count, step) != (0, size, 1):
             last = first + (count - 1) * step
-            inside = step != 0 and 0 <= first < size and 0 <= last < size
-            require(inside, f"elements {first} to {last} are not within an axis of size {size}")
+            low, high = (first, last) if step > 0 else (last, first)
+            inside = (low, size - 1 - high, abs(step) - 1)
+            # An empty slice may start anywhere.
+            fits = dims.may_hold(inside, (-count,))
+            require(fits, f"elements {first} to {last} are not within an axis of size {size}")
     return x.with_shape(shape)
 
 
@@ -87,8 +90,8 @@ def _concatenate_type(*parts: TensorType, axis: int) -> TensorType:
 
 
 def _pad_type(x: TensorType, *, pad_width: Padding, pad_value: float = 0) -> TensorType:
-    amounts = [amount for pair in pad_width for amount in pair]
-    require(all(not isinstance(n, int) or n >= 0 for n in amounts), "padding is negative")
+    amounts = tuple(amount for pair in pad_width for amount in pair)
+    require(dims.may_hold(amounts), "padding is negative")
     return x.with_shape(a + size + b for size, (a, b) in zip(x.shape, pad_width, strict=True))
 
 
@@ -156,6 +159,6 @@ take = Op(
     "take", _take_type, _take, Fusion.ANCHOR, Role.SAME_SCALE, permute=_permute_take, data_inputs=1
 )
 
-# Tensors made of sizes. They and all that follows from them are computed once for each shape.
+# Tensors made of sizes.
 sizes = Op("sizes", _sizes_type, lambda *, values, shape: np.array(values, np.int64).reshape(shape))
 iota = Op("iota", _iota_type, lambda *, size: np.arange(size, dtype=np.int64))

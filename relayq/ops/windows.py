@@ -41,7 +41,7 @@ class Axis:
             count = dims.minimum(count, dims.ceildiv(size + self.before, self.stride))
         else:
             count = room // self.stride + 1
-        fits = not isinstance(count, int) or count > 0
+        fits = dims.may_reach(count, 1)
         require(fits, f"a window of {self.span} does not fit a padded size of {room + self.span}")
         return count
 
@@ -61,8 +61,8 @@ def window_axes(
 
 
 def require_padding(axes: Sequence[Axis]) -> None:
-    amounts = [n for axis in axes for n in (axis.before, axis.after) if isinstance(n, int)]
-    require(min(amounts, default=0) >= 0, "padding is negative")
+    amounts = tuple(n for axis in axes for n in (axis.before, axis.after))
+    require(dims.may_hold(amounts), "padding is negative")
 
 
 def split_shape(x: TensorType, channels_last: bool) -> tuple[Dim, Dim, Shape]:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import Error, listed, suggest
-from relayq.ir import Array, Function, Node, Shape, Symbolic, dims
+from relayq.ir import Array, Function, Node, Shape, Symbolic
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.limits import require_memory
+from relayq.runtime.shapes import fits
 
 
 class Signature:
@@ -134,10 +135,6 @@ def _with_batch_axis(array: Array, param: Node) -> Array:
     first, *others = (fits((*shape[:n], 1, *shape[n:]), wanted) for n in range(len(wanted)))
     is_batch = wanted[0] == 1 or "batch" in str(wanted[0]).lower()
     return array[None] if first and (is_batch or not any(others)) else array
-
-
-def fits(shape: Sequence[int], wanted: Sequence[dims.Dim]) -> bool:
-    return len(shape) == len(wanted) and all(map(dims.may_equal, shape, wanted))
 
 
 def shape_error(param: Node, shape: tuple[int, ...], hint: str = "") -> Error:

@@ -38,7 +38,7 @@ def thread_count(threads: object) -> int:
     return int(threads)
 
 
-@functools.cache  # it is asked for each tensor of each plan
+@functools.cache  # it is asked for each tensor
 def usable_memory(process: Path = _THIS_PROCESS) -> float:
     """The least of the machine's bytes and the limits of its control groups or its job object."""
     if system.IS_WINDOWS:

@@ -1,14 +1,45 @@
 """What the shapes that a user gives say of a function's symbolic sizes."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TypeAlias
 
 from relayq.errors import Error, listed, suggest
-from relayq.ir import Function, Symbolic, dims
+from relayq.ir import Array, Function, Symbolic, TensorType, dims
 
 # By the names of inputs, or the shape of the only one.
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | Sequence[int]
+KnownSizes: TypeAlias = MutableMapping[str, int]
+
+
+def bind_sizes(types: Sequence[TensorType], arrays: Sequence[Array], sizes: KnownSizes) -> None:
+    """Learn the symbols that the shapes reveal, and check the shapes against their types."""
+    for kind, array in zip(types, arrays, strict=True):
+        for dim, size in zip(kind.shape, array.shape, strict=False):
+            if isinstance(dim, Symbolic) and dim.name is not None:
+                sizes.setdefault(dim.name, size)
+    for kind, array in zip(types, arrays, strict=True):
+        expected = tuple(dims.substitute(dim, sizes) for dim in kind.shape)
+        if expected != array.shape and not fits(array.shape, expected):
+            raise Error(f"a tensor of type {kind} has the shape {array.shape}, not {expected}")
+
+
+class ShapeBinder:
+    """`bind_sizes` for one list of types. A cache's many tensors of one shape are checked once."""
+
+    def __init__(self, types: Sequence[TensorType]) -> None:
+        self._types = list(dict.fromkeys(types))
+        numbers = {kind: number for number, kind in enumerate(self._types)}
+        self._numbers = [numbers[kind] for kind in types]
+
+    def __call__(self, arrays: Sequence[Array], sizes: KnownSizes) -> None:
+        unlike = {(n, x.shape): x for n, x in zip(self._numbers, arrays, strict=True)}
+        bind_sizes([self._types[number] for number, _ in unlike], list(unlike.values()), sizes)
+
+
+def fits(shape: Sequence[int], wanted: Sequence[dims.Dim]) -> bool:
+    pairs = zip(shape, wanted, strict=True)
+    return len(shape) == len(wanted) and all(isinstance(b, Symbolic) or a == b for a, b in pairs)
 
 
 def given_sizes(function: Function, shape: Shapes | None, option: str = "shape") -> dict[str, int]:

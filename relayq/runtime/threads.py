@@ -53,19 +53,19 @@ class ThreadPool:
         run: Callable[..., int],
         work: Callable[..., int],
         steps: int,
-        bases: int,
+        frame: int,
         threads: int,
     ) -> int:
         """Run a table of steps. A caller that finds the pool busy does its own work alone."""
         if threads == 1 or not self._in_use.acquire(blocking=False):
-            return run(steps, bases, 0, 1)
+            return run(steps, frame, 0, 1)
         try:
             if len(self._workers) < threads - 1:
                 self._grow(work, threads - 1)
             for worker in self._workers[: threads - 1]:
                 if not worker.wanted.is_set():
                     worker.wanted.set()
-            return run(steps, bases, self._address, threads)
+            return run(steps, frame, self._address, threads)
         finally:
             self._in_use.release()
 

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from relayq.ir import Array
+from relayq.ir import Array, Dim, Shape, dims
+from relayq.runtime import expressions
+from relayq.runtime.expressions import Number
 from relayq.runtime.program import Address, Buffer, Storage, aligned_bytes, round_up
-
-Ints = tuple[int, ...]
 
 
 class View(NamedTuple):
-    """Offset and strides are in bytes. An axis of size 1 has stride 0."""
+    """Offset and strides are in bytes. An axis of size 1 has stride 0, if its size is fixed.
+
+    Sizes may be symbolic. Then a layout counts as contiguous, or as fit to be reshaped, only
+    where it is so for all their values.
+    """
 
     buffer: Buffer
-    offset: int
-    shape: Ints
-    strides: Ints
+    offset: Dim
+    shape: Shape
+    strides: Shape
     itemsize: int
 
     @staticmethod
-    def dense(buffer: Buffer, shape: Ints, itemsize: int) -> View:
+    def dense(buffer: Buffer, shape: Shape, itemsize: int) -> View:
         return View(buffer, 0, (), (), itemsize).laid_out(shape, _dense_strides(shape, itemsize))
 
     @staticmethod
@@ -35,7 +38,7 @@ class View(NamedTuple):
             Buffer(Storage.CONSTANT, data.nbytes, data=data), data.shape, data.itemsize
         )
 
-    def laid_out(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
+    def laid_out(self, shape: Sequence[Dim], strides: Sequence[Dim], skip: Dim = 0) -> View:
         steps = tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
         return View(self.buffer, self.offset + skip, tuple(shape), steps, self.itemsize)
 
@@ -44,8 +47,12 @@ class View(NamedTuple):
         return Address(self.buffer, self.offset)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Number:
+        return expressions.product(self.shape)
+
+    @property
+    def nbytes(self) -> Number:
+        return self.size * self.itemsize
 
     def is_contiguous(self, axes: int = 1) -> bool:
         """Whether the last `axes` axes form one run of memory."""
@@ -56,36 +63,42 @@ class View(NamedTuple):
     def transpose(self, axes: Sequence[int]) -> View:
         return self.laid_out([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
-    def slice(self, begin: Sequence[int], shape: Sequence[int], steps: Sequence[int] = ()) -> View:
+    def slice(self, begin: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int] = ()) -> View:
         skip = sum(first * stride for first, stride in zip(begin, self.strides, strict=True))
         pairs = zip(self.strides, steps or (1,) * len(shape), strict=True)
         return self.laid_out(shape, [stride * step for stride, step in pairs], skip)
 
-    def broadcast_to(self, shape: Sequence[int]) -> View:
-        return self.laid_out(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+    def broadcast_to(self, shape: Sequence[Dim]) -> View:
+        """An axis whose size is another symbol's may turn out to be 1, and to need stride 0."""
+        new = len(shape) - len(self.shape)
+        axes = zip(self.shape, shape[new:], self.strides, strict=True)
+        kept = [s if n == wanted else s * dims.minimum(n - 1, 1) for n, wanted, s in axes]
+        return self.laid_out(shape, [*[0] * new, *kept])
 
-    def reshape(self, shape: Sequence[int]) -> View | None:
+    def reshape(self, shape: Sequence[Dim]) -> View | None:
         """The same elements in the same order, or None when that needs a copy."""
-        if self.size == 0:
+        if 0 in self.shape or 0 in shape:
             return self.laid_out(shape, _dense_strides(shape, self.itemsize))
         sizes, (strides,) = merge_axes(self.shape, [self.strides])
         runs = list(zip(sizes, strides, strict=True))
-        left, stride = 1, 0
+        left: Dim = 1
+        stride: Dim = 0
         result = []
         for size in reversed(shape):
-            if size > 1 and left == 1:
+            if size != 1 and left == 1 and runs:
                 left, stride = runs.pop()
-            if left % size:
+            # The last run needs no proof: a guard holds the two shapes to one count of elements.
+            if runs and left % size != 0:
                 return None
             result.append(stride)
-            left, stride = left // size, stride * size
+            left, stride = left // size if runs else 0, stride * size
         return self.laid_out(shape, result[::-1])
 
 
-def merge_axes(shape: Sequence[int], strides: Sequence[Ints]) -> tuple[list[int], list[list[int]]]:
+def merge_axes(shape: Sequence[Dim], strides: Sequence[Shape]) -> tuple[list[Dim], list[list[Dim]]]:
     """Drop axes of size 1, and join neighbours that every set of strides walks as one."""
-    sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
+    sizes: list[Dim] = []
+    merged: list[list[Dim]] = [[] for _ in strides]
     for axis, size in enumerate(shape):
         if size == 1:
             continue
@@ -98,6 +111,11 @@ def merge_axes(shape: Sequence[int], strides: Sequence[Ints]) -> tuple[list[int]
         for kept, given in pairs:
             kept.append(given[axis])
     return sizes, merged
+
+
+def typical(dim: Dim) -> int:
+    """A value by which to rank sizes, where a wrong order costs only time."""
+    return int(expressions.evaluate(dim, expressions.Values({}, default=1024)))
 
 
 class ConstantPool:
@@ -117,7 +135,7 @@ class ConstantPool:
         return View.of(kept)
 
 
-def _dense_strides(shape: Sequence[int], itemsize: int) -> list[int]:
+def _dense_strides(shape: Sequence[Dim], itemsize: Dim) -> list[Dim]:
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)

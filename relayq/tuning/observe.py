@@ -12,7 +12,6 @@ import numpy as np
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import Array, Function, Node, TensorType
-from relayq.ops.interpreter import bind_sizes
 from relayq.passes.batching import BatchSignature
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.annotation.rules import Ladders
@@ -29,6 +28,7 @@ from relayq.passes.quantization.profiling.profile import (
 )
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
 from relayq.passes.quantization.traits import is_float32
+from relayq.runtime.shapes import bind_sizes
 from relayq.tuning.judged import judged_tensors
 from relayq.tuning.running import (
     Runner,

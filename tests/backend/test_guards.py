@@ -35,7 +35,7 @@ def run_shifted(monkeypatch, storage, shift):
             dataclasses.replace(step, arguments=tuple(map(shifted, step.arguments)))
             for step in program.steps
         ]
-        return link(self, dataclasses.replace(program, steps=tuple(steps)))
+        return link(self, dataclasses.replace(program, body=steps))
 
     def run():
         faulthandler.disable()

@@ -3,6 +3,8 @@
 import ctypes
 import dataclasses
 import functools
+import itertools
+import math
 import mmap
 from unittest import mock
 
@@ -11,7 +13,10 @@ import numpy as np
 from relayq import backend
 from relayq.backend.cpu import Cpu
 from relayq.runtime import system
-from relayq.runtime.program import Address, Buffer, Storage
+from relayq.runtime.program import Address, Reserve, Storage, addresses_in
+from relayq.runtime.executor import Executor, Linked, Memory
+from relayq.kernels.cpu.scheduler import StepLoop, WorkerLoop
+from relayq.kernels.cpu.sizes import ArithmeticCode
 
 _NO_ACCESS, _READ, _READ_AND_WRITE = (1, 2, 4) if system.IS_WINDOWS else (0, 1, 3)
 
@@ -30,35 +35,59 @@ class GuardedCpu(Cpu):
     def link(self, program):
         return functools.partial(self._run_both_ways, program)
 
-    def _run_both_ways(self, program, inputs, times):
-        first = self._run(program, inputs, None, at_end=True, junk=0xFF)
-        second = self._run(program, inputs, times, at_end=False, junk=0x42)
+    def _run_both_ways(self, program, inputs, sizes, times):
+        first = self._run(program, inputs, sizes and dict(sizes), None, at_end=True, junk=0xFF)
+        second = self._run(program, inputs, sizes, times, at_end=False, junk=0x42)
         for a, b in zip(first, second, strict=True):
             np.testing.assert_array_equal(a, b, "the result depends on unwritten memory")
         return second
 
-    def _run(self, program, inputs, times, at_end, junk):
-        outputs = [np.empty(kind.shape, kind.dtype) for kind in program.outputs]
+    def _run(self, program, inputs, sizes, times, at_end, junk):
+        def copy(array, writable=False):
+            return guarded(array, at_end, writable).view(array.dtype).reshape(array.shape)
 
-        @functools.cache
-        def moved(buffer):
-            given = inputs[buffer.index] if buffer.storage is Storage.INPUT else buffer.data
-            contents = np.full(buffer.nbytes, junk, np.uint8) if given is None else given
-            data = guarded(contents, at_end, writable=given is None)
-            if buffer.storage is Storage.OUTPUT:
-                kind = program.outputs[buffer.index]
-                outputs[buffer.index] = data.view(kind.dtype).reshape(kind.shape)
-            return Buffer(Storage.CONSTANT, buffer.nbytes, data=data)
+        class Exact(Executor):
+            def grown(self, memory, nbytes):
+                data = self.output((nbytes,), np.dtype(np.uint8))
+                return Memory(data, data.ctypes.data)
 
-        def argument(a):
-            return Address(moved(a.buffer), a.offset) if isinstance(a, Address) else a
+            def output(self, shape, dtype):
+                junks = np.full(math.prod(shape) * dtype.itemsize, junk, np.uint8)
+                return copy(junks.view(dtype).reshape(shape), writable=True)
 
-        steps = tuple(
-            dataclasses.replace(step, arguments=tuple(map(argument, step.arguments)))
-            for step in program.steps
-        )
-        super().link(dataclasses.replace(program, steps=steps))(inputs, times)
-        return outputs
+        executor = Exact(self._load(StepLoop()), self._load(WorkerLoop()), self.threads)
+        run = Linked(_apart(program, copy), executor, self._load, ArithmeticCode())
+        return run(list(map(copy, inputs)), sizes, times)
+
+
+def _apart(program, copy):
+    """The program with copies of its constants, and an arena for each buffer."""
+    arenas = itertools.count(program.arenas)
+
+    @functools.cache
+    def moved(buffer):
+        if buffer.storage is Storage.CONSTANT:
+            return dataclasses.replace(buffer, data=copy(buffer.data))
+        is_shared = buffer in program.offsets
+        return dataclasses.replace(buffer, index=next(arenas)) if is_shared else buffer
+
+    def address(a):
+        return a._replace(buffer=moved(a.buffer)) if isinstance(a, Address) else a
+
+    def rewritten(block):
+        for each in block:
+            for buffer in (a.buffer for a in addresses_in(each) if a.buffer in program.offsets):
+                yield Reserve(Storage.ARENA, moved(buffer).index, buffer.nbytes)
+            changes = {}
+            for name, value in vars(each).items():
+                if isinstance(value, list):
+                    changes[name] = list(rewritten(value))
+                elif name in ("arguments", "address"):
+                    changes[name] = address(value) if name == "address" else tuple(map(address, value))
+            yield dataclasses.replace(each, **changes)
+
+    body = list(rewritten(program.body))
+    return dataclasses.replace(program, body=body, arenas=next(arenas), offsets={})
 
 
 def guarded(array, at_end, writable):

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from relayq.backend.compiled import lower
 from relayq.backend.cpu import CpuKernels
-from relayq.backend.device import Plan
-from relayq.backend.objects import kernel_symbol
 from relayq.backend.schedule import Scheduler, runs_natively
 from relayq.errors import Error, listed
 from relayq.ir import ITEM, Dim, Function, Node, Symbolic, TensorType, dims, fixed, specialize
 from relayq.kernels.cpu.isa import Isa
-from relayq.kernels.cpu.kernel import Code
 from relayq.passes.lowering.fuse import varying_nodes
 from relayq.passes.quantization.bounds import Bounds, with_range_check
 from relayq.passes.simplification import Simplify
@@ -28,7 +25,6 @@ _REMEDY = (
 
 class Planned(NamedTuple):
     program: Program
-    codes: dict[str, Code]  # those that its steps use, by symbol
     checks_range: bool = False  # the first output is a range check's, and ends the workspace
 
     @property
@@ -45,27 +41,11 @@ class Planned(NamedTuple):
         return round_up(self.program.arena_bytes) + round_up(self.check_bytes)
 
 
-class _Recorder(CpuKernels):
-    """A device that notes which code it is asked for."""
-
-    def __init__(self, isa: Isa, threads: int) -> None:
-        super().__init__(isa, threads)
-        self.codes: dict[str, Code] = {}
-
-    def load(self, code: Any) -> str:
-        symbol = kernel_symbol(code, self.isa)
-        self.codes[symbol] = code
-        return symbol
-
-    def link(self, program: Program) -> Plan:
-        raise NotImplementedError("a bundle's program runs in another process")
-
-
 def plan(
     function: Function, sizes: dict[str, int], isa: Isa, threads: int, bounds: Sequence[Bounds] = ()
 ) -> Planned:
     function = with_range_check(function, bounds) if bounds else function
-    device = _Recorder(isa, threads)
+    device = CpuKernels(isa, threads)
     # Sizes stay symbolic as long as they do in process, or float layers might fuse differently.
     lowered = lower(function, device)
     if _interpreted(lowered, device):
@@ -78,9 +58,7 @@ def plan(
             f"a bundle has no interpreter, and there is no compiled kernel for "
             f"{listed(names, 10, str)}; {_REMEDY}"
         )
-    program = Scheduler(lowered, device).program(sizes)
-    codes = {step.kernel: device.codes[step.kernel] for step in program.steps}
-    return Planned(program, codes, bool(bounds))
+    return Planned(Scheduler(lowered, device, given=sizes).program(), bool(bounds))
 
 
 def _require_fixed_sizes(function: Function) -> None:
@@ -98,7 +76,7 @@ def _require_fixed_sizes(function: Function) -> None:
         )
 
 
-def _interpreted(function: Function, device: _Recorder) -> list[Node]:
+def _interpreted(function: Function, device: CpuKernels) -> list[Node]:
     varying = varying_nodes(function)
     computed = (n for n in function.nodes[len(function.params) :] if n in varying)
     return [node for node in computed if node.op is not ITEM and not runs_natively(node, device)]

@@ -9,12 +9,12 @@ from onnx import NodeProto, TypeProto
 
 from relayq.errors import Error
 from relayq.frontend import compose
-from relayq.frontend.builder import symbols_in
 from relayq.frontend.onnx import functions
 from relayq.frontend.onnx.call import Call, Value, supports
 from relayq.frontend.onnx.loading import dtype_name, subgraphs
 from relayq.frontend.onnx.precision import computed_dtype
 from relayq.ir import Array, Dim, Node, TensorType, const, dims, fixed
+from relayq.ir.types import symbols_in
 from relayq.ops.fallback import reference
 
 RANDOM = (
