@@ -23,8 +23,9 @@ from benchmarks.workloads import Array, Feed
 from relayq.backend.memory import lives_of, most_bytes_alive
 from relayq.backend.targets import instruction_set
 from relayq.export.bundle.planning import bind_shapes, plan
+from relayq.runtime.expressions import fixed_number
 from relayq.runtime.limits import usable_cores
-from relayq.runtime.program import Program
+from relayq.runtime.program import Program, round_up
 
 _BURST_SECONDS = 0.4
 _MOST_SHAPES = 1250
@@ -131,7 +132,8 @@ def program_for(mod: relayq.IRModule, feed: Feed, threads: int = 2) -> Program:
 def arena_rows(model: Contenders, rounds: int) -> Iterator[list[str]]:
     """Against the largest set of tensors that are alive at once."""
     program = program_for(model.quantized, model.calibration[0])
-    arena, alive = program.arena_bytes, most_bytes_alive(lives_of(program.steps))
+    lives, arena = lives_of(program.body), fixed_number(program.arena_bytes)
+    alive = most_bytes_alive(lives, {x: round_up(fixed_number(x.nbytes)) for x in lives})
     yield [f"{arena // 1024:,}", f"{alive // 1024:,}", f"{arena / alive:.3f}"]
 
 

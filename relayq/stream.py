@@ -64,7 +64,7 @@ class Stream:
     def copy(self) -> Stream:
         """A stream that goes its own way from here."""
         with self._lock:
-            values = self._values and [value.copy() for value in self._values]
+            values = self._values and [np.array(value) for value in self._values]
         return Stream(self._model, self._start, values)
 
     def profile(self, feed: Mapping[str, Any], repeats: int = 10) -> Timing:
@@ -84,8 +84,8 @@ class Stream:
         """The outputs and the next state. The present one must stay valid: this call may fail."""
         layout = self._layout
         values = self._values or layout.initial(chunk, self._start)
-        results = self._model._outputs(layout.joined(chunk, values), times)
-        return layout.without_state(results), layout.next_state(results)
+        results = self._model._outputs(layout.joined(chunk, layout.with_room(values)), times)
+        return list(map(np.asarray, layout.without_state(results))), layout.next_state(results)
 
     def __copy__(self) -> Stream:
         return self.copy()

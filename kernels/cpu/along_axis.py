@@ -10,7 +10,7 @@ from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder
-from relayq.kernels.cpu.grid import Grid, Piece
+from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import UNROLL
 from relayq.runtime.views import View
@@ -74,5 +74,7 @@ class AlongAxis(Kernel):
         axis = Axis(source.shape[at], source.strides[at], target.shape[at], target.strides[at])
         columns, more = dims.product(target.shape[at + 1 :]), self.more_arguments(call)
         for sizes, views in arrange(target.shape[:at], [source, target]):
-            grid = Grid.by_cost(sizes, columns, axis.length + 4, self.column_unit * self.isa.lanes)
+            grid = Grid.by_cost(
+                sizes, columns, (axis.length + 4) * cycles(1), self.column_unit * self.isa.lanes
+            )
             yield launch(self.code, grid.tasks, grid, axis, more, *views)

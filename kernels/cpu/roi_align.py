@@ -12,7 +12,7 @@ from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value, bytes_of
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.copy import copy_launches
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.isa import FLOAT
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import sweep
@@ -152,7 +152,7 @@ class RoiAlign(Kernel):
         axes = map(Indexed, pixels.shape[:3], pixels.strides)
         addresses = (view.address for view in (boxes, chosen, pooled))
         pooling = (pixels.address, *axes, *addresses, channels, call.attrs["samples"])
-        grid = Grid.by_cost([count, height], width, 2 * channels + 100)
+        grid = Grid.by_cost([count, height], width, (2 * channels + 100) * cycles(1))
         yield launch(self.code, grid.tasks, grid, pooling)
         yield from copy_launches(pooled.transpose(inverse(_CHANNELS_LAST)), result, self.isa.lanes)
 

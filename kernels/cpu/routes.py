@@ -65,9 +65,7 @@ class Routes(NamedTuple):
         route_bytes = (math.prod(slide.taps for slide in slides) + 1) * _RUN_WORDS * WORD
         nbytes = _PIXELS + tiles * (tiling.height * PIXEL.itemsize)
         nbytes += minimum(tiles, 2 * kinds) * route_bytes
-        fits = at_most(
-            nbytes + result.size // product((result.shape[0], result.shape[-1])), 2**32 - 1
-        )
+        fits = at_most(nbytes + product(result.shape[1:-1]), 2**32 - 1)
         call.require(fits, "an image is too large for a convolution: cut it into parts")
         return Routes(call.table(RoutesCode(len(axes)), nbytes, [tiling, *axes]), padding)
 

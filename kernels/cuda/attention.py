@@ -34,6 +34,7 @@ from relayq.kernels.cuda.kernel import (
     own_item,
     width_for,
 )
+from relayq.runtime.expressions import ceildiv
 from relayq.runtime.views import View
 
 # A query and a thread's share of its result stay in registers.
@@ -301,6 +302,6 @@ class Attention(Kernel):
         )
         together, threads = (1, 1) if isinstance(self.code, AttentionCode) else (QUERIES, WARP)
         for (*outer, _), strided in arrange((*batch, rows), views, keep_rows=True):
-            items = self.items((*outer, -(-rows // together)), features)
+            items = self.items((*outer, ceildiv(rows, together)), features)
             record = Heads(items, keys, rows, self._scale.address, *strides, *strided)
             yield self.code.launch(record, threads)

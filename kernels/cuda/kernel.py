@@ -14,6 +14,7 @@ from relayq.kernels.common import kernel
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Launch, launch, with_columns
 from relayq.kernels.common.strided import Strided, Word, with_leading
+from relayq.runtime.expressions import Size, ceildiv, deferred, product
 from relayq.runtime.views import ConstantPool, View
 
 THREADS = 128  # in a block, unless its code says otherwise
@@ -41,6 +42,16 @@ def small(index: Values) -> Values:
     return index & 0xFFFFFFFF
 
 
+def _shift(divisor: int) -> int:
+    return INDEX_BITS + (divisor - 1).bit_length()
+
+
+def _indexable(total: int) -> int:
+    if total >> INDEX_BITS:
+        raise Error("a tensor is too large for one GPU kernel: use a smaller batch")
+    return total
+
+
 class Divisor(NamedTuple):
     """A GPU cannot divide integers. For indices, a product and a shift give the exact quotient."""
 
@@ -49,9 +60,9 @@ class Divisor(NamedTuple):
     shift: Word
 
     @staticmethod
-    def of(size: int) -> Divisor:
-        shift = INDEX_BITS + (size - 1).bit_length()
-        return Divisor(size, -(-(1 << shift) // size), shift)
+    def of(size: Size) -> Divisor:
+        shift = deferred(_shift, size)
+        return Divisor(size, ceildiv(deferred(pow, 2, shift), size), shift)
 
     def divide(self, index: Values) -> tuple[Values, Values]:
         quotient = small(small(index) * small(self.multiplier) >> self.shift)
@@ -79,11 +90,9 @@ class Items(NamedTuple):
     size1: Divisor
 
     @staticmethod
-    def of(sizes: Sequence[int], packs: int = 1) -> Items:
+    def of(sizes: Sequence[Size], packs: Size = 1) -> Items:
         """`sizes` ends with the rows."""
-        total = math.prod(sizes) * packs
-        if total >> INDEX_BITS:
-            raise Error("a tensor is too large for one GPU kernel: use a smaller batch")
+        total = deferred(_indexable, product((*sizes, packs)))
         return Items(total, *map(Divisor.of, (packs, *with_leading(1, sizes)[:0:-1])))
 
     def place(self, index: Values, width: int) -> Place:
@@ -134,7 +143,7 @@ class Code:
         raise NotImplementedError
 
     def launch(self, record: Any, item_threads: int = 1) -> Launch:
-        return launch(self, -(-record.items.total * item_threads // THREADS), record)
+        return launch(self, ceildiv(record.items.total * item_threads, THREADS), record)
 
     def record(self, words: Iterator[Any]) -> Any:
         """A launch's arguments in their nested form again."""
@@ -198,7 +207,7 @@ class Kernel(kernel.Kernel):
         view = with_columns(view, self.column_axis)
         return view.strides[-1] == 0 or is_aligned(view, self.code.width * view.itemsize)
 
-    def items(self, sizes: Sequence[int], columns: int) -> Items:
+    def items(self, sizes: Sequence[Size], columns: Dim) -> Items:
         return Items.of(sizes, columns // self.code.width)
 
 

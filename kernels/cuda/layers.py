@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Array, Node, dims, fixed
+from relayq.ir import Array, Node, Shape, dims, fixed
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.windows import Slide, phase_slide, pixels_are_rows, taps_of
@@ -20,7 +20,6 @@ from relayq.kernels.cuda.epilogue import load_columns, write
 from relayq.kernels.cuda.gemm import WORD, Engine, Layer, NarrowCode, Reading
 from relayq.kernels.cuda.kernel import (
     CHUNK,
-    Code,
     Divisor,
     FoldCode,
     Items,
@@ -38,6 +37,7 @@ from relayq.kernels.cuda.tiling import SLICE, Tiling, choose, tilings_for
 from relayq.kernels.cuda.windows import Windows, pixel_rows
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
+from relayq.runtime.expressions import Size, ceildiv, deferred, product
 from relayq.runtime.program import round_up
 from relayq.runtime.views import View
 
@@ -85,19 +85,12 @@ class _Layer(Kernel):
         engine = Engine.MMA if engine is Engine.DP4A and self.card.tensor_cores else engine
         self._tilings = tilings_for(self._columns, engine is Engine.MMA)
         if isinstance(rows := dims.product(self.anchor.shape[:-1]), int):
-            self._tilings = [self._tiling_for(rows)]
+            self._tilings = [
+                choose(self._tilings, rows * self._groups, self._columns, self.card.processors)
+            ]
         width = width_for(self._columns, dtype=self.epilogue.dtype)
         tiling = self._tilings[0]
         self.code = TileCode(self.epilogue, width, engine, self.reading, self._unit, tiling)
-
-    def _tiling_for(self, rows: int) -> Tiling:
-        return choose(self._tilings, rows * self._groups, self._columns, self.card.processors)
-
-    @property
-    def codes(self) -> Sequence[Code]:
-        if isinstance(self.code, NarrowCode):
-            return [self.code]
-        return [dataclasses.replace(self.code, tiling=tiling) for tiling in self._tilings]
 
     def _pack(self, weights: Array) -> Packed:
         """`weights` are (outputs, channels, *window)."""
@@ -127,29 +120,45 @@ class _Layer(Kernel):
         shape, step, size = data.shape[:-1], data.strides[-1], self._itemsize
         grouped = (*shape, self._groups, self._channels)
         scratch = _scratch(call, (*shape, self._groups * self._tap_bytes // size), size)
-        if data.size:
+        if 0 not in data.shape:
             yield from copy_launches(
                 data.laid_out(grouped, (*data.strides[:-1], step * self._channels, step)),
                 scratch.laid_out(grouped, (*scratch.strides[:-1], self._tap_bytes, size)),
             )
         return scratch
 
-    def _launch(
-        self, call: Call, sizes: Sequence[int], packed: Packed, windows: Windows, results: Results
-    ) -> Launch:
-        code, group_tiles = self.code, 1
+    def _launches(
+        self, call: Call, sizes: Sequence[Size], packed: Packed, windows: Windows, results: Results
+    ) -> Iterator[Launch]:
+        """One for each tiling. All but that which suits the call's size have no blocks."""
+        code, fields = self.code, (packed, windows, results)
         if isinstance(code, NarrowCode):
-            items, steps = self.items(sizes, self._groups * self._columns), packed.depth // WORD
-            blocks = -(-items.total // code.threads)
-        else:
-            tiling = self._tiling_for(math.prod(call.results[0].shape[:-1]))
-            code, group_tiles = (
-                dataclasses.replace(code, tiling=tiling),
+            items = self.items(sizes, self._groups * self._columns)
+            layer = self._layer(items, packed.depth // WORD, 1, *fields)
+            yield launch(code, ceildiv(items.total, code.threads), layer)
+            return
+        rows, items = product((*call.results[0].shape[:-1], self._groups)), Items.of(sizes)
+        options = tuple(self._tilings)
+        for tiling in options:
+            is_best = deferred(_is_best, tiling, options, rows, self._columns, self.card.processors)
+            blocks = Items.of([tiling.tiles(items.total, self._columns)], self._groups).total
+            steps, group_tiles = (
+                -(-packed.depth // tiling.step_bytes),
                 tiling.tiles(1, self._columns),
             )
-            items, steps = Items.of(sizes), -(-packed.depth // tiling.step_bytes)
-            blocks = Items.of([tiling.tiles(items.total, self._columns)], self._groups).total
-        layer = Layer(
+            layer = self._layer(items, steps, group_tiles, *fields)
+            yield launch(dataclasses.replace(code, tiling=tiling), blocks * is_best, layer)
+
+    def _layer(
+        self,
+        items: Items,
+        steps: int,
+        group_tiles: int,
+        packed: Packed,
+        windows: Windows,
+        results: Results,
+    ) -> Layer:
+        return Layer(
             items,
             steps,
             packed.weights.address,
@@ -160,15 +169,18 @@ class _Layer(Kernel):
             group_tiles=Divisor.of(group_tiles),
             column_tiles=Divisor.of(group_tiles * self._groups),
             group_panels=packed.weights.shape[1],
-            panel_bytes=math.prod(packed.weights.shape[2:]) * WORD,
+            panel_bytes=product((*packed.weights.shape[2:], WORD)),
             windows=windows,
             results=results,
         )
-        return launch(code, blocks, layer)
 
 
-def _scratch(call: Call, shape: tuple[int, ...], itemsize: int = 1) -> View:
-    return View.dense(call.scratch(math.prod(shape) * itemsize).buffer, shape, itemsize)
+def _is_best(tiling: Tiling, options: Sequence[Tiling], *sizes: int) -> int:
+    return int(choose(options, *sizes) == tiling)
+
+
+def _scratch(call: Call, shape: Shape, itemsize: int = 1) -> View:
+    return View.dense(call.scratch(product((*shape, itemsize))).buffer, shape, itemsize)
 
 
 class Dense(_Layer):
@@ -182,7 +194,9 @@ class Dense(_Layer):
     def launches(self, call: Call) -> Iterator[Launch]:
         data = yield from self._image(call)
         for sizes, (rows, *results) in arrange(data.shape[:-1], [data, *call.results]):
-            yield self._launch(call, sizes, self._packed, Windows(rows, self._padding), results)
+            yield from self._launches(
+                call, sizes, self._packed, Windows(rows, self._padding), results
+            )
 
 
 class Conv(_Layer):
@@ -199,10 +213,10 @@ class Conv(_Layer):
     def launches(self, call: Call) -> Iterator[Launch]:
         image = yield from self._image(call)
         for slides, packed in self._parts(call):
-            sizes = image.shape[0], math.prod(len(slide.outputs) for slide in slides)
-            if sizes[1]:
+            sizes = image.shape[0], product(slide.positions for slide in slides)
+            if sizes[1] != 0:
                 windows = Windows.of(slides, image, self._padding, call)
-                yield self._launch(call, sizes, packed, windows, pixel_rows(call.results))
+                yield from self._launches(call, sizes, packed, windows, pixel_rows(call.results))
 
     def _parts(self, call: Call) -> Iterator[tuple[list[Slide], Packed]]:
         yield self._slides(call), self._packed
@@ -223,10 +237,6 @@ class Stem(Conv):
         is_one_group = anchor.inputs[0].shape[-1] == channels
         return is_one_group and channels <= WORD and 1 < taps <= SLICE // channels
 
-    @property
-    def codes(self) -> Sequence[Code]:
-        return [*super().codes, self._gather]
-
     def prepare(self) -> None:
         weights = self.anchor.inputs[1].value
         outputs, channels, *window, taps = weights.shape
@@ -241,14 +251,14 @@ class Stem(Conv):
 
     def _image(self, call: Call) -> Generator[Launch, None, View]:
         (data,), slide = call.inputs, self._slides(call)[-1]
-        runs = _scratch(call, (*data.shape[:-2], len(slide.outputs), self._gather.width))
-        if runs.size:
+        runs = _scratch(call, (*data.shape[:-2], slide.positions, self._gather.width))
+        if 0 not in runs.shape:
             yield from self._gather.launches(data, slide, self._padding, runs)
         return runs
 
     def _parts(self, call: Call) -> Iterator[tuple[list[Slide], Packed]]:
         *slides, last = self._slides(call)
-        yield [*slides, Slide(last.outputs, last.outputs, (0,))], self._packed
+        yield [*slides, Slide(last.positions, 0, 1, 1, 1)], self._packed
 
 
 class ConvTranspose(Conv):

@@ -23,8 +23,9 @@ from relayq.kernels.cuda.kernel import (
     Results,
     width_for,
 )
+from relayq.runtime.expressions import Size
 from relayq.runtime.program import round_up
-from relayq.runtime.views import View
+from relayq.runtime.views import View, typical
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,28 @@ class CopyCode(Code):
 
 def copy_launches(source: View, target: View) -> Iterator[Launch]:
     """Neighbouring threads write neighbouring elements."""
-    order = sorted(range(len(target.shape)), key=lambda axis: -abs(target.strides[axis]))
+    order = sorted(range(len(target.shape)), key=lambda axis: -abs(typical(target.strides[axis])))
     views = [source.transpose(order), target.transpose(order)]
     for sizes, operands in arrange(views[1].shape, views):
         yield CopyCode.of(target.itemsize).launch(CopyCode.Record(Items.of(sizes), *operands))
+
+
+@dataclass(frozen=True)
+class CountCode(Code):
+    """Writes consecutive int64 values."""
+
+    class Record(NamedTuple):
+        items: Items
+        first: Word
+        target: Pointer
+
+    def finish(self, m: Machine, a: Record, place: Place) -> None:
+        m.store(a.target + place.row * 8, m.cast(a.first + place.row, "int64"))
+
+
+def count_launch(first: Size, target: View) -> Launch:
+    record = CountCode.Record(Items.of([target.size]), first, target.address)
+    return CountCode(Epilogue("int64"), 1).launch(record)
 
 
 @dataclass(frozen=True)
@@ -118,7 +137,7 @@ class GatherCode(Code):
             m.store(place.row_of(a.target) + at, m.pack(codes[at : at + CHUNK]))
 
     def launches(self, image: View, slide: Slide, padding: Pointer, runs: View) -> Iterator[Launch]:
-        along = image.shape[-2], slide.starts.start, slide.starts.step, slide.taps[1]
+        along = image.shape[-2], slide.start, slide.stride, slide.tap_step
         for sizes, views in arrange(runs.shape[:-1], [image, runs], keep_rows=True):
             record = self.Record(Items.of(sizes), *along, image.strides[-1], padding, *views)
             yield self.launch(record)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Array, Node, Op
+from relayq.ir import Array, Dim, Node, Op
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
 from relayq.kernels.common.windows import Slide, pixels_are_rows
@@ -31,6 +30,7 @@ from relayq.ops import qnn
 from relayq.ops.pooling import window_counts
 from relayq.ops.reductions import are_neighbours, highest, lowest
 from relayq.ops.windows import window_axes
+from relayq.runtime.expressions import deferred, product
 from relayq.runtime.views import View, merge_axes
 
 _BYTE_MASKS = (0xFF, 0xFF << 8, 0xFF << 16, -1 << 24)
@@ -108,7 +108,7 @@ class Reduce(Kernel):
         width = width_for(self.anchor.shape[-1])
         self.code = ReduceCode(self.epilogue, width, self.anchor.op, self.anchor.inputs[0].dtype)
 
-    def _runs(self, view: View) -> tuple[list[int], list[list[int]]]:
+    def _runs(self, view: View) -> tuple[list[Dim], list[list[Dim]]]:
         axes = sorted(self.anchor.attrs["axes"])
         return merge_axes([view.shape[i] for i in axes], [tuple(view.strides[i] for i in axes)])
 
@@ -118,7 +118,7 @@ class Reduce(Kernel):
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
         lengths, (strides,) = self._runs(call.inputs[0])
-        axis = math.prod(lengths), sum(strides), call.attrs.get("zero_point", 0)
+        axis = product(lengths), sum(strides), call.attrs.get("zero_point", 0)
         for sizes, (source, *results) in arrange(shape, [*call.inputs, *call.results]):
             items = self.items(sizes, columns)
             yield self.code.launch(ReduceCode.Record(items, *axis, source, results))
@@ -187,11 +187,15 @@ class _SlidingKernel(Kernel):
     def _launch(self, call: Call, attrs: Any, table: Pointer) -> Launch:
         (image,), (batch, *space, channels) = call.inputs, call.results[0].shape
         dtype, zero_point = self.anchor.inputs[0].dtype, attrs.get("zero_point", 0)
-        padding = np.full(channels, zero_point or _neutral(self.anchor.op, dtype), dtype)
+        padding = deferred(np.full, channels, zero_point or _neutral(self.anchor.op, dtype), dtype)
         slides = list(map(Slide.of, window_axes(**attrs), space))
         windows = Windows.of(slides, image, call.constant(padding), call)
-        items, results = self.items((batch, math.prod(space)), channels), pixel_rows(call.results)
+        items, results = self.items((batch, product(space)), channels), pixel_rows(call.results)
         return self.code.launch(Sliding(items, windows.taps, zero_point, table, windows, results))
+
+
+def _counts(space: tuple[int, ...], attrs: tuple[tuple[str, Any], ...]) -> Array:
+    return window_counts(space, **dict(attrs))
 
 
 class Pool(_SlidingKernel):
@@ -208,7 +212,8 @@ class Pool(_SlidingKernel):
     def launches(self, call: Call) -> Iterator[Launch]:
         counts: Pointer = 0
         if self.anchor.op is not ops.max_pool:
-            counts = call.constant(window_counts(call.inputs[0].shape[1:-1], **call.attrs))
+            space, attrs = call.inputs[0].shape[1:-1], tuple(call.attrs.items())
+            counts = call.constant(deferred(_counts, space, attrs))
         yield self._launch(call, call.attrs, counts)
 
 

@@ -1,8 +1,10 @@
 """The shapes that a block of the tiled product can have, and which suits a layer."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from relayq.kernels.cuda.kernel import WARP
+from relayq.runtime.expressions import Size, ceildiv
 
 # Weights are packed in panels of this many columns, and slices of this many bytes of depth.
 PANEL, SLICE = 32, 64
@@ -27,8 +29,8 @@ class Tiling(NamedTuple):
     def step_bytes(self) -> int:
         return self.slices * SLICE
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns)
+    def tiles(self, rows: Size, columns: int) -> Any:
+        return ceildiv(rows, self.rows) * ceildiv(columns, self.columns)
 
 
 LARGE = Tiling(128, 128, 64, 32, buffers=4, resident=2)
@@ -44,7 +46,7 @@ def tilings_for(columns: int, tensor_cores: bool) -> list[Tiling]:
     return TILINGS if tensor_cores and columns > 64 else [MEDIUM, SMALL]
 
 
-def choose(tilings: list[Tiling], rows: int, columns: int, processors: int) -> Tiling:
+def choose(tilings: Sequence[Tiling], rows: int, columns: int, processors: int) -> Tiling:
     """That with which the busiest multiprocessor reads least."""
     return min(
         tilings, key=lambda t: -(-t.tiles(rows, columns) // processors) * (t.rows + t.columns)

@@ -48,9 +48,9 @@ class _Guarded:
             run = compile_function(self._function, *self._options)
             self._fallback = run, find_batch(self._function).leads_outputs
         run, has_rows = self._fallback
-        results = run(arrays, times=times)
+        results = run(list(map(np.asarray, arrays)), times=times)
         ordinary = broken.ravel() == 0
         if has_rows and ordinary.any():  # a sample's result does not depend on its batch
             for result, output in zip(results, outputs, strict=True):
-                result[ordinary] = output[ordinary]
+                result[ordinary] = np.asarray(output)[ordinary]
         return results

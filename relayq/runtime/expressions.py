@@ -97,6 +97,11 @@ def number(size: Size) -> Number:
     return _from_polynomial(size) if isinstance(size, Symbolic) else size
 
 
+def fixed_number(size: Size) -> int:
+    assert isinstance(size, int), "it is known only when the model runs"
+    return size
+
+
 def apply(operation: Operation, *sizes: Size) -> Number:
     operands = tuple(map(number, sizes))
     if not any(isinstance(operand, Expr) for operand in operands):

@@ -52,6 +52,12 @@ class Growing:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, samples: slice) -> Array:
+        return np.asarray(self)[samples]
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Always a copy."""
         return np.array(self.memory[tuple(map(slice, self.shape))], dtype, order="C")

@@ -12,6 +12,7 @@ from relayq.errors import Error, listed, suggest
 from relayq.ir import Array, Dim, Function, IRModule, Node, Symbolic, dims, fixed
 from relayq.ir.function import STATE
 from relayq.runtime.feeds import Signature
+from relayq.runtime.growing import Growing
 from relayq.runtime.limits import require_memory
 
 
@@ -96,6 +97,9 @@ class State:
         self._in_order = _picker(np.argsort(others + fed).tolist())
         self.without_state = _picker([n for n in range(len(function.outputs)) if n not in feeding])
         self.next_state = _picker(feeding)
+        self._appended = [
+            _appended_axis(*both) for both in zip(self._params, self._results, strict=True)
+        ]
         self._ties = self._find_ties(others)
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Array]:
@@ -128,6 +132,13 @@ class State:
         if chunk is not None and given:
             self._require_fit(self._in_order([*chunk, *state]))
         return state
+
+    def with_room(self, state: Sequence[Any]) -> Sequence[Any]:
+        """The state, with room after each tensor that the function appends to."""
+        return [
+            x if axis is None or type(x) is Growing else Growing.of(x, axis, x.shape[axis])
+            for x, axis in zip(state, self._appended, strict=True)
+        ]
 
     def joined(self, chunk: Sequence[Array], state: Sequence[Array]) -> Sequence[Array]:
         """All the inputs, from a checked chunk and a state that `initial` or the function gave."""
@@ -191,6 +202,13 @@ def _index(name: str, names: Sequence[str], kind: str) -> int:
         hint = suggest(name, names)
         raise Error(f"state names the {kind} {name!r}, but the model has {listed(names)}{hint}")
     return names.index(name)
+
+
+def _appended_axis(old: Node, new: Node) -> int | None:
+    """That which gets longer by something else's size, as a concatenation's does."""
+    axes = enumerate(zip(old.shape, new.shape, strict=True))
+    found = (n for n, (a, b) in axes if _grows(a, b) and _name(a) not in dims.symbols(b - a))
+    return next(found, None)
 
 
 def _may_feed(new: Dim, old: Dim) -> bool:

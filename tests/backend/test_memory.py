@@ -3,7 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from relayq.backend.memory import plan_arena
+from relayq.backend.memory import lives_of, plan_arena
+from relayq.runtime.expressions import Values, Variable, evaluate
 from relayq.runtime.program import ALIGNMENT, Address, Buffer, Step, Storage
 from support.service import arena_overhead
 
@@ -14,7 +15,7 @@ def step(*buffers):
 
 def test_a_chain_needs_two_buffers():
     buffers = [Buffer(Storage.ARENA, 640) for _ in range(9)]
-    _, size = plan_arena([step(a, b) for a, b in itertools.pairwise(buffers)])
+    _, size = plan_arena(lives_of([step(a, b) for a, b in itertools.pairwise(buffers)]), int)
     assert size == 2 * 640
 
 
@@ -37,12 +38,19 @@ def test_skip_connections_beside_larger_scratch_buffers_waste_nothing():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_buffers_that_are_alive_together_never_overlap(seed):
+def test_buffers_that_are_alive_together_never_overlap_at_any_size(seed):
     rng = np.random.default_rng(seed)
-    buffers = [Buffer(Storage.ARENA, int(size)) for size in rng.integers(1, 5000, 30)]
+    buffers = [Buffer(Storage.ARENA, Variable(str(n))) for n in range(30)]
     lives = {buffer: sorted(rng.integers(0, 25, 2)) for buffer in buffers}
-    offsets, size = plan_arena([step(*(b for b in buffers if t in lives[b])) for t in range(25)])
-    assert all(offsets[b] % ALIGNMENT == 0 and offsets[b] + b.nbytes <= size for b in buffers)
+    steps = [step(*(b for b in buffers if lives[b][0] <= t <= lives[b][1])) for t in range(25)]
+    typical, actual = (
+        Values({str(n): int(rng.integers(0, 5000)) for n in range(30)}) for _ in "ab"
+    )
+    layout = plan_arena(lives_of(steps), lambda size: evaluate(size, typical))
+    starts = {b: evaluate(layout.offsets[b], actual) for b in buffers}
+    ends = {b: starts[b] + evaluate(b.nbytes, actual) for b in buffers}
+    assert all(start % ALIGNMENT == 0 for start in starts.values())
+    assert max(ends.values()) <= evaluate(layout.nbytes, actual)
     for a, b in itertools.permutations(buffers, 2):
         if lives[a][0] <= lives[b][0] <= lives[a][1]:
-            assert offsets[a] + a.nbytes <= offsets[b] or offsets[b] + b.nbytes <= offsets[a]
+            assert ends[a] <= starts[b] or ends[b] <= starts[a]

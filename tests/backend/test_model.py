@@ -120,24 +120,15 @@ def test_results_share_memory_with_nothing(target):
     assert [result.tolist() for result in model(x)] == [[1, 2], [1, 2], [5]]
 
 
-def test_one_build_serves_every_size_with_no_new_code_and_few_plans(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_PLANS", 3)
+def test_one_build_serves_every_size_with_no_new_code_and_no_new_plan(monkeypatch):
     mod = small_network(("n", 3, "h", "w"))
     model, reference = relayq.build(mod), relayq.build(mod, target="reference")
     monkeypatch.setattr(loader, "load", None)
+    monkeypatch.setattr(compiled.Scheduler, "program", None)
     for shape in [(1, 3, 1, 1), (8, 3, 9, 20), (0, 3, 4, 4), (2, 3, 33, 2), (1, 3, 1, 1)]:
         x = draw(np.random.default_rng(0), shape)
         for got, want in zip(model(x), reference(x), strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-5)
-    assert len(model._run._whole._plans) == 3
-
-
-def test_plans_with_large_tables_are_kept_within_a_size(monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_PLAN_BYTES", 3 << 20)
-    model = relayq.build(small_network(("n", 3, "h", "w")))
-    for height in range(200, 206):  # about 1 MB of window tables each
-        model(np.zeros((1, 3, height, 256), np.float32))
-    assert len(model._run._whole._plans) == 2
 
 
 def test_a_size_that_would_exhaust_memory_is_an_error():

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.backend.compiled import MAX_PLANS
 from support.service import images, small_network
 
 
@@ -41,22 +40,20 @@ def test_over_many_inferences(count):
     assert growth(calls(model, [shape] * 100), calls(model, [shape] * count)) < 4096
 
 
-@pytest.mark.slow
 def test_over_a_thousand_shapes():
     model = relayq.build(small_network(("n", 3, "h", "w")), threads=2)
     shapes = [(n, 3, h, w) for n, h, w in itertools.product(range(1, 21), *[range(8, 16)] * 2)]
     np.random.default_rng(0).shuffle(shapes)
-    first, others = shapes[:MAX_PLANS], shapes[MAX_PLANS:]
+    first, others = shapes[:10], shapes[10:]
     assert len(others) >= 1000
-    # The plans that are kept differ a little in size. A thousand more would take megabytes.
-    assert growth(calls(model, [(20, 3, 15, 15), *first]), calls(model, others)) < 200_000
+    assert growth(calls(model, [(20, 3, 15, 15), *first]), calls(model, others)) < 4096
 
 
 def test_a_model_that_is_dropped_gives_its_memory_back():
     model = relayq.build(small_network((1, 3, 64, 64)), threads=2)
     model(images())
     scheduler = weakref.ref(model._run._whole._scheduler)
-    arena = weakref.ref(model._run._device._executor._arenas[0][0])
+    arena = weakref.ref(model._run._device._executor.arenas[0][0])
     del model
     gc.collect()
     assert (scheduler(), arena()) == (None, None)

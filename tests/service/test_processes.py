@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.backend import cache, compiled
+from relayq.backend import cache
 from relayq.ir import function
 from relayq.runtime.executor import POOL
 from support.project import run_python
@@ -67,8 +67,8 @@ def beside(action):
 
 @pytest.mark.parametrize(
     "lock",
-    [lambda: cache.COMPILING, lambda: compiled._plans_lock, lambda: POOL._in_use],
-    ids=["compiling", "plans", "pool"],
+    [lambda: cache.COMPILING, lambda: POOL._in_use],
+    ids=["compiling", "pool"],
 )
 @on_posix
 def test_fork_while_another_thread_holds_a_lock(child_works, lock):

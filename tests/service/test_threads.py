@@ -10,7 +10,6 @@ import pytest
 
 import relayq
 from relayq import ops
-from relayq.backend import compiled
 from relayq.runtime import executor, threads
 from support.kernels import module_of, var
 from support.service import images, small_network, wait_until
@@ -42,8 +41,7 @@ def assert_right_from_eight_threads(models, expected):
         list(callers.map(call, range(160)))
 
 
-def test_eight_threads_call_one_model_while_its_plans_come_and_go(expected, monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_PLANS", 2)
+def test_eight_threads_call_one_model_at_different_sizes(expected):
     assert_right_from_eight_threads([relayq.build(NETWORK, threads=2)], expected)
 
 

@@ -6,8 +6,10 @@ import pytest
 import relayq
 from relayq import ops
 from relayq.backend import guarded
+from relayq.backend.cuda.binding import Bound
 from relayq.ir import const
 from relayq.ops import qnn
+from relayq.runtime.shapes import bind_sizes
 from support.kernels import draw, module_of, var, weights_for
 
 slow_on_the_simulator = pytest.mark.parametrize(
@@ -50,7 +52,10 @@ def program_of(model, feed):
     run = model._run._run if isinstance(model._run, guarded._Guarded) else model._run
     assert run.is_native
     [stage] = run.native.values()
-    return stage.plan([feed[x.name] for x in model.inputs], {}).program
+    sizes = {}
+    bind_sizes(stage.program.inputs, [feed[x.name] for x in model.inputs], sizes)
+    with stage.run._gpu.session():
+        return Bound(stage.program, sizes, stage.run._gpu)
 
 
 class DeviceInput:

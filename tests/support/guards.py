@@ -12,11 +12,11 @@ import numpy as np
 
 from relayq import backend
 from relayq.backend.cpu import Cpu
-from relayq.runtime import system
-from relayq.runtime.program import Address, Reserve, Storage, addresses_in
-from relayq.runtime.executor import Executor, Linked, Memory
 from relayq.kernels.cpu.scheduler import StepLoop, WorkerLoop
 from relayq.kernels.cpu.sizes import ArithmeticCode
+from relayq.runtime import system
+from relayq.runtime.executor import Executor, Linked, Memory
+from relayq.runtime.program import Address, Reserve, Storage, addresses_in
 
 _NO_ACCESS, _READ, _READ_AND_WRITE = (1, 2, 4) if system.IS_WINDOWS else (0, 1, 3)
 
@@ -83,7 +83,9 @@ def _apart(program, copy):
                 if isinstance(value, list):
                     changes[name] = list(rewritten(value))
                 elif name in ("arguments", "address"):
-                    changes[name] = address(value) if name == "address" else tuple(map(address, value))
+                    changes[name] = (
+                        address(value) if name == "address" else tuple(map(address, value))
+                    )
             yield dataclasses.replace(each, **changes)
 
     body = list(rewritten(program.body))

@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.service import program_for
 from relayq import ops
-from relayq.backend.memory import plan_arena
-from relayq.runtime.program import Address, Storage
+from relayq.backend.memory import lives_of, plan_arena
+from relayq.runtime.program import Storage, addresses_in
 from support.kernels import draw, module_of, var, weights_for
 
 # Only a hang takes this long.
@@ -51,10 +51,10 @@ def exit_code_in_child(action):
 
 def arena_overhead(steps):
     """The arena's size over that of the largest set of tensors that are alive at once."""
-    used = [{a.buffer for a in step.arguments if isinstance(a, Address)} for step in steps]
+    used = [{a.buffer for a in addresses_in(step)} for step in steps]
     alive = (set().union(*used[: i + 1]) & set().union(*used[i:]) for i in range(len(steps)))
     largest = max(sum(b.nbytes for b in now if b.storage is Storage.ARENA) for now in alive)
-    return plan_arena(steps)[1] / largest
+    return plan_arena(lives_of(steps), int).nbytes / largest
 
 
 def steps_for(mod, feed):

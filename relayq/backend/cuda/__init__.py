@@ -18,7 +18,7 @@ from relayq.ir import Array, Node
 from relayq.kernels.common.kernel import Code, Kernel, Launch
 from relayq.kernels.cuda.catalog import kernel_for
 from relayq.kernels.cuda.epilogue import has_formula
-from relayq.kernels.cuda.movement import CopyCode, copy_launches
+from relayq.kernels.cuda.movement import copy_launches, count_launch
 from relayq.passes.base import Pass
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.program import Program
@@ -30,6 +30,8 @@ __all__ = ["Cuda", "find_gpu"]
 class Cuda:
     threads = 1
     layout_passes: Sequence[Pass] = ()
+    has_control = False
+    count_launch = staticmethod(count_launch)
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -42,14 +44,8 @@ class Cuda:
     def has_formula(self, node: Node) -> bool:
         return has_formula(node)
 
-    def copy_code(self, itemsize: int) -> Code:
-        return CopyCode.of(itemsize)
-
     def copy_launches(self, source: View, target: View) -> Iterable[Launch]:
         return copy_launches(source, target)
-
-    def load(self, code: Any) -> str:
-        return self._gpu.load(code)
 
     def link(self, program: Program) -> Plan:
         return Linked(program, self._gpu, self._arena)

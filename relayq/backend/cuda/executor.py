@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from relayq.backend.cuda.gpu import Command, Constant, Gpu, Resource
+from relayq.backend.cuda.binding import STATUS_BYTES, Bound, on_gpu
+from relayq.backend.cuda.gpu import Command, Gpu, Resource
 from relayq.errors import Error
-from relayq.ir import Array, fixed
+from relayq.ir import Array
 from relayq.kernels.cuda.kernel import CHUNK
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.executor import StepTime
-from relayq.runtime.program import ALIGNMENT, Address, Argument, Program, Storage, round_up
+from relayq.runtime.expressions import fixed_number
+from relayq.runtime.program import Address, Program, Storage, addresses_in
+from relayq.runtime.shapes import KnownSizes, ShapeBinder
 
 # A graph holds its inputs' addresses. CuPy and PyTorch hand out the same few again and again.
 MAX_GRAPHS = 16
-# The arena starts with the number of the step that failed, or 0.
-STATUS_BYTES = ALIGNMENT
+MAX_SIZES = 64
+
+T = TypeVar("T")
 
 
 class Arena:
@@ -41,46 +44,52 @@ class Arena:
 
 
 class Linked:
-    """A program whose constants are on the GPU. Inputs and outputs follow its arena."""
+    """A program whose weights are on the GPU. Inputs and outputs follow its arena."""
 
     def __init__(self, program: Program, gpu: Gpu, arena: Arena) -> None:
         self.program = program
         self._gpu = gpu
         self._arena = arena
-        self._graphs: collections.OrderedDict[Any, Resource] = collections.OrderedDict()
+        self._bind_shapes = ShapeBinder(program.inputs)
+        self._symbols = {step.code: gpu.load(step.code) for step in program.steps}
         self._can_fail = any(step.failure for step in program.steps)
-        ends = (*program.inputs, *program.outputs)
-        sizes = [fixed([kind.size])[0] * np.dtype(kind.dtype).itemsize for kind in ends]
-        spans = map(round_up, (program.arena_bytes, *sizes))
-        _, *self._offsets, self._nbytes = itertools.accumulate(spans, initial=STATUS_BYTES)
-        addresses = (a for step in program.steps for a in step.arguments if isinstance(a, Address))
+        self._recent: collections.OrderedDict[Hashable, Bound] = collections.OrderedDict()
+        buffers = (address.buffer for step in program.steps for address in addresses_in(step))
         with gpu.session():
-            self._constants = {
-                buffer: gpu.constants.get(id(buffer.data)) or Constant(gpu, buffer.data)
-                for buffer, _ in addresses
-                if buffer.data is not None
-            }
+            arrays = (buffer.data for buffer in buffers if isinstance(buffer.data, np.ndarray))
+            self._weights = [on_gpu(gpu, array) for array in arrays]
             gpu.synchronize()
 
-    def __call__(self, arrays: Sequence[Array], times: list[StepTime] | None) -> list[Array]:
-        gpu, program = self._gpu, self.program
+    def __call__(
+        self, arrays: Sequence[Array], sizes: KnownSizes | None, times: list[StepTime] | None
+    ) -> list[Array]:
+        gpu = self._gpu
         with gpu.session():
-            arena = self._arena.reserve(self._nbytes)
-            places = [arena + offset for offset in self._offsets]
+            bound = self._bound(arrays, sizes or {})
+            arena = self._arena.reserve(bound.nbytes)
+            places = [arena + offset for offset in bound.offsets]
             places[: len(arrays)] = map(self._place_input, arrays, places[: len(arrays)])
             if self._can_fail:
                 gpu.upload(arena, np.zeros(1, np.int64))
             if times is not None:
-                self._time_steps(self._commands(arena, places), times)
-            elif program.steps:
-                gpu.replay(self._graph(arena, places))
+                self._time_steps(bound, self._commands(bound, arena, places), times)
+            elif bound.steps:
+                gpu.replay(self._graph(bound, arena, places))
             if self._can_fail and (failed := int(download(gpu, arena, (), np.int64))):
-                step = program.steps[failed - 1]
-                raise Error(f"at {step.label!r}: {step.failure}")
-            outputs = zip(places[len(arrays) :], program.outputs, strict=True)
-            results = [download(gpu, place, fixed(x.shape), x.dtype) for place, x in outputs]
+                raise Error(bound.steps[failed - 1].problem)
+            outputs = zip(places[len(arrays) :], bound.shapes, self.program.outputs, strict=True)
+            results = [download(gpu, place, shape, x.dtype) for place, shape, x in outputs]
             gpu.synchronize()
         return results
+
+    def _bound(self, arrays: Sequence[Array], sizes: KnownSizes) -> Bound:
+        """A graph holds every argument, so the latest sizes keep theirs."""
+        key = (*[array.shape for array in arrays], *sizes.items())
+        if key not in self._recent:
+            known = dict(sizes)
+            self._bind_shapes(arrays, known)
+            self._recent[key] = Bound(self.program, known, self._gpu)
+        return _latest(self._recent, key, MAX_SIZES)
 
     def _place_input(self, array: Array | DeviceArray, slot: int) -> int:
         if not isinstance(array, DeviceArray):
@@ -92,44 +101,46 @@ class Linked:
             self._gpu.copy(slot, array.address, array.nbytes)
         return slot
 
-    def _graph(self, arena: int, places: list[int]) -> Resource:
+    def _graph(self, bound: Bound, arena: int, places: list[int]) -> Resource:
         key = (arena, *places)
-        if key not in self._graphs:
-            self._graphs[key] = self._gpu.record(self._commands(arena, places))
-            if len(self._graphs) > MAX_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        return self._graphs[key]
+        if key not in bound.graphs:
+            bound.graphs[key] = self._gpu.record(self._commands(bound, arena, places))
+        return _latest(bound.graphs, key, MAX_GRAPHS)
 
-    def _commands(self, arena: int, places: list[int]) -> list[Command]:
-        program = self.program
-
-        def word(argument: Argument) -> int:
-            if isinstance(argument, int):
-                return argument
-            buffer, offset = argument
+    def _commands(self, bound: Bound, arena: int, places: list[int]) -> list[Command]:
+        def word(argument: Any) -> int:
+            if not isinstance(argument, Address):
+                return int(argument)
+            buffer, offset = argument.buffer, fixed_number(argument.offset)
             if buffer.storage is Storage.CONSTANT:
-                return self._constants[buffer].memory.handle + offset
+                return bound.constants[buffer].memory.handle + offset
             if buffer.storage is Storage.ARENA:
-                return arena + STATUS_BYTES + program.arena_offsets[buffer] + offset
+                return arena + STATUS_BYTES + offset
             is_output = buffer.storage is Storage.OUTPUT
-            return places[is_output * len(program.inputs) + buffer.index] + offset
+            return places[is_output * len(self.program.inputs) + buffer.index] + offset
 
         commands = []
-        for number, step in enumerate(program.steps, 1):
-            status = [arena, number] if step.failure else []
-            commands.append(Command(step.kernel, step.tasks, [*map(word, step.arguments), *status]))
+        for number, step in enumerate(bound.steps, 1):
+            words = [*map(word, step.arguments), *([arena, number] if step.failure else [])]
+            commands.append(Command(self._symbols[step.code], fixed_number(step.tasks), words))
         return commands
 
-    def _time_steps(self, commands: list[Command], times: list[StepTime]) -> None:
+    def _time_steps(self, bound: Bound, commands: list[Command], times: list[StepTime]) -> None:
         """One at a time, so each time includes the cost of a launch, which a graph hides."""
         self._gpu.synchronize()
-        for step, command in zip(self.program.steps, commands, strict=True):
+        for step, command in zip(bound.steps, commands, strict=True):
             start = time.perf_counter()
             self._gpu.launch(command)
             self._gpu.synchronize()
             seconds = time.perf_counter() - start
-            times.append(StepTime(step.label, step.description, seconds, step.macs))
+            times.append(StepTime(step.label, step.description, seconds, fixed_number(step.macs)))
+
+
+def _latest(kept: collections.OrderedDict[Any, T], key: Hashable, most: int) -> T:
+    kept.move_to_end(key)
+    if len(kept) > most:
+        kept.popitem(last=False)
+    return kept[key]
 
 
 def download(gpu: Gpu, address: int, shape: Sequence[int], dtype: Any) -> Array:

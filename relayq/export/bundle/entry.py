@@ -17,8 +17,7 @@ from relayq.export.bundle.pool import Pool
 from relayq.ir import fixed
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Variable
-from relayq.runtime import abi
-from relayq.runtime.abi import WORD
+from relayq.runtime.abi import WORD, FrameField
 from relayq.runtime.program import ALIGNMENT, round_up
 
 
@@ -64,12 +63,15 @@ class Entry:
 
     def _regions(self) -> bytes:
         program = self.image.program
-        rows = [(0, 1, False), (program.arena_bytes, ALIGNMENT, True)]
-        for kinds, is_written in ((program.inputs, False), (program.outputs, True)):
+        rows = [(0, 1, False)] * FrameField.REGIONS
+        for kinds, is_written in ((program.inputs, False), (self.planned.all_outputs, True)):
             for kind in kinds:
                 itemsize = np.dtype(kind.dtype).itemsize
                 rows.append((fixed([kind.size])[0] * itemsize, itemsize, is_written))
-        rows.append((len(self.image.weights), ALIGNMENT, False))
+        rows += [
+            (program.arena_bytes, ALIGNMENT, True),
+            (len(self.image.weights), ALIGNMENT, False),
+        ]
         return np.array(rows, "<i8").tobytes()
 
     def _run(self, v: Body, memory: Value, *tensors: Value) -> None:
@@ -78,15 +80,20 @@ class Entry:
         v.leave_if(room < self.planned.workspace_bytes, Status.SMALL_WORKSPACE)
         workspace = v.get(memory, _Memory.WORKSPACE)
         check = workspace + round_up(self.image.program.arena_bytes)
-        addresses = [v.constant(0), workspace, *tensors, weights]
+        addresses = [*map(v.constant, (0, 0, 2**62, 0)), *tensors, workspace, weights]
         if self.planned.checks_range:
-            addresses.insert(abi.ARENA_REGION + 1 + len(self.image.program.inputs), check)
+            addresses.insert(FrameField.REGIONS + len(self.image.program.inputs), check)
         bases = v.scratch(len(addresses) * WORD)
         for region, address in enumerate(addresses):
             v.store(bases + region * WORD, address)
         _check_regions(v, bases, len(addresses))
-        failed = self.pool.run(v, v.get(memory, _Memory.POOL), v.address_of("relayq.steps"), bases)
-        v.leave_if(failed > 0, failed + (Status.BAD_VALUE - 1))
+        failed = self.pool.run(
+            v,
+            v.get(memory, _Memory.POOL),
+            v.address_of("relayq.steps") + self.image.layout.start,
+            bases,
+        )
+        v.leave_if(failed > 0, failed + (Status.BAD_VALUE - 2))
         if self.planned.checks_range:
             with v.loop(0, self.planned.check_bytes, 4) as offset:
                 v.leave_if(v.load(check + offset, "int32") > 0, Status.OUT_OF_RANGE)
@@ -123,12 +130,12 @@ def _check_regions(v: Body, bases: Value, count: int) -> None:
         row = v.address_of("relayq.regions") + region * (len(_Region) * WORD)
         return [v.load(bases + region * WORD), *(v.load(row + i * WORD) for i in _Region)]
 
-    with v.loop(abi.ARENA_REGION, count) as region:
+    with v.loop(FrameField.REGIONS, count) as region:
         start, size, alignment, is_written = read(region)
         with v.when(size > 0):
             v.leave_if(start.equals(0), Status.NULL_POINTER)
             v.leave_if(start & alignment - 1 > 0, Status.MISALIGNED)
-            with v.loop(abi.ARENA_REGION, region) as earlier:
+            with v.loop(FrameField.REGIONS, region) as earlier:
                 other, other_size, _, other_is_written = read(earlier)
                 shared = (start + size).minimum(other + other_size) > start.maximum(other)
                 v.leave_if(shared & (is_written + other_is_written > 0), Status.OVERLAP)

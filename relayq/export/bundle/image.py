@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 
 import numpy as np
 
-from relayq.runtime import abi, table
+from relayq.backend.objects import kernel_symbol
+from relayq.kernels.cpu.isa import Isa
+from relayq.kernels.cpu.sizes import ArithmeticCode
+from relayq.runtime import abi
 from relayq.runtime.program import ALIGNMENT, Buffer, Program
+from relayq.runtime.table import Table, address_word, weights_region
 
 _MAGIC = b"relayq\0w"
 
@@ -16,18 +19,16 @@ _MAGIC = b"relayq\0w"
 class Image:
     """The weights are one more region, after the outputs, so the table holds for any address."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, isa: Isa) -> None:
         self.program = program
-        self.weights_region = table.region_count(program)
+        self.weights_region = weights_region(program)
         self._weights = bytearray(ALIGNMENT)  # the stamp comes first
         self._offsets: dict[Buffer | bytes, int] = {}
-        records = table.records(program, lambda symbol: 0, self._place)
-        self.table = table.joined(records).astype("<i8").tobytes()
-        starts = itertools.accumulate(map(len, records), initial=0)
+        self.layout = Table(program, self._place, ArithmeticCode())
+        self.table = self.layout.words(lambda code: 0).astype("<i8").tobytes()
         # By the offset in the table that holds their address, which the linker fills in.
         self.kernels = {
-            (start + abi.StepField.KERNEL) * abi.WORD: step.kernel
-            for start, step in zip(starts, program.steps, strict=False)
+            word * abi.WORD: kernel_symbol(code, isa) for word, code in self.layout.kernels.items()
         }
 
         digest = hashlib.sha256(repr(self.kernels).encode() + self.table)
@@ -53,4 +54,4 @@ class Image:
                 self._offsets[digest] = len(self._weights)
                 self._weights += data + bytes(-len(data) % ALIGNMENT)
             self._offsets[buffer] = self._offsets[digest]
-        return table.address_word(self.weights_region, self._offsets[buffer])
+        return address_word(self.weights_region, self._offsets[buffer])

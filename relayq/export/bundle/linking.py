@@ -30,7 +30,7 @@ class Linked(NamedTuple):
 
 
 def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: bool) -> Linked:
-    image = Image(planned.program)
+    image = Image(planned.program, isa)
     if embed_weights and len(image.weights) > _MOST_EMBEDDED_BYTES:
         raise Error(
             f"{len(image.weights) >> 20:,} MiB of weights are too many to embed; the limit is "
@@ -38,7 +38,10 @@ def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: b
         )
     file, library = ObjectFile(architecture_of(isa)), Library(prefix)
     loops: list[Code] = [StepLoop(), WorkerLoop()]
-    for code in [*planned.codes.values(), *(loops if threads > 1 else loops[:1])]:
+    for code in [
+        *dict.fromkeys(image.layout.kernels.values()),
+        *(loops if threads > 1 else loops[:1]),
+    ]:
         file.add(kernel_object(code, isa))
     step_loop, worker_loop = (kernel_symbol(code, isa) for code in loops)
     has_work = any(step.tasks > 1 for step in planned.program.steps)

@@ -14,7 +14,7 @@ from relayq.kernels.cpu.isa import Isa
 from relayq.passes.lowering.fuse import varying_nodes
 from relayq.passes.quantization.bounds import Bounds, with_range_check
 from relayq.passes.simplification import Simplify
-from relayq.runtime.program import Program, round_up
+from relayq.runtime.program import Guard, Program, round_up
 from relayq.runtime.shapes import Shapes, given_sizes
 
 _REMEDY = (
@@ -30,11 +30,15 @@ class Planned(NamedTuple):
     @property
     def outputs(self) -> tuple[TensorType, ...]:
         """Those that the caller gets."""
-        return self.program.outputs[self.checks_range :]
+        return self.all_outputs[self.checks_range :]
+
+    @property
+    def all_outputs(self) -> tuple[TensorType, ...]:
+        return tuple(TensorType(x.shape, x.dtype) for x in self.program.outputs)
 
     @property
     def check_bytes(self) -> int:
-        return fixed([self.program.outputs[0].size])[0] * 4 if self.checks_range else 0
+        return fixed([self.all_outputs[0].size])[0] * 4 if self.checks_range else 0
 
     @property
     def workspace_bytes(self) -> int:
@@ -46,6 +50,7 @@ def plan(
 ) -> Planned:
     function = with_range_check(function, bounds) if bounds else function
     device = CpuKernels(isa, threads)
+    device.has_control = False
     # Sizes stay symbolic as long as they do in process, or float layers might fuse differently.
     lowered = lower(function, device)
     if _interpreted(lowered, device):
@@ -58,7 +63,11 @@ def plan(
             f"a bundle has no interpreter, and there is no compiled kernel for "
             f"{listed(names, 10, str)}; {_REMEDY}"
         )
-    return Planned(Scheduler(lowered, device, given=sizes).program(), bool(bounds))
+    _require_fixed_sizes(specialize(lowered, sizes))
+    program = Scheduler(lowered, device, given=sizes).program()
+    for guard in (each for each in program.body if isinstance(each, Guard)):
+        raise guard.error({})
+    return Planned(program, bool(bounds))
 
 
 def _require_fixed_sizes(function: Function) -> None:

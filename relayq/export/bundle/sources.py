@@ -114,9 +114,8 @@ def sources(bundle: Bundle, steps: Sequence[Step]) -> dict[str, str]:
 def _status_texts(bundle: Bundle, upper: str, steps: Sequence[Step]) -> Iterator[str]:
     features = ", ".join(bundle.features)
     texts = {status.name: text.format(features=features) for status, text in _MEANINGS.items()}
-    for index, step in enumerate(steps):
-        if step.failure:
-            texts[f"{Status.BAD_VALUE.name} + {index}"] = f"at {step.label!r}: {step.failure}"
+    for index, step in enumerate(step for step in steps if step.failure):
+        texts[f"{Status.BAD_VALUE.name} + {index}"] = step.problem
     for case, text in texts.items():
         yield f"    case {upper}_STATUS_{case}: return {c_string(text)};"
 
