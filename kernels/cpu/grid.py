@@ -82,7 +82,7 @@ class Grid(NamedTuple):
     def by_cost(
         sizes: Sequence[Size], columns: Size, cost: Size, column_unit: int = 0, row_cost: int = 0
     ) -> Grid:
-        """`cost` is that of an element, in `cycles`. Rows are cut into columns only given a unit."""
+        """`cost` is an element's, in `cycles`. Rows are cut into columns only given a unit."""
         task_columns = columns
         if column_unit:
             task_columns = even_share(columns, per_task(cost), column_unit)

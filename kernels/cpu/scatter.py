@@ -18,12 +18,13 @@ from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, bytes_of
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.copy import copy_launches
-from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import UNROLL
 from relayq.kernels.cpu.take import Indexed
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import indexing
+from relayq.runtime.expressions import maximum
 from relayq.runtime.views import View
 
 _OF_BOOLEANS = {"add": "max", "mul": "min"}
@@ -128,7 +129,7 @@ class _Scatter(Kernel):
         raise NotImplementedError
 
     def _grid(self, sizes: Sequence[Dim], columns: Dim, run: Updates) -> Grid:
-        return Grid.by_cost(sizes, columns, run.count + 4, UNROLL * self.isa.lanes)
+        return Grid.by_cost(sizes, columns, (run.count + 4) * cycles(1), UNROLL * self.isa.lanes)
 
 
 class ScatterElements(_Scatter):
@@ -144,9 +145,7 @@ class ScatterElements(_Scatter):
     def _updates(self, result: View, indices: View, updates: View) -> Iterator[Launch]:
         at, wide = self.anchor.attrs["axis"], self.code.has_columns
         others = [axis for axis in range(self.anchor.rank) if axis != at]
-        spare = functools.reduce(
-            dims.minimum, (result.shape[a] - updates.shape[a] for a in others), 0
-        )
+        spare = -maximum(0, *(updates.shape[a] - result.shape[a] for a in others))
         strides = (updates.strides[at], indices.strides[at], indices.strides[-1])
         run = Updates(updates.shape[at], *strides, spare)
         axis = Indexed(result.shape[at], result.strides[at])

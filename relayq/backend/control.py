@@ -11,6 +11,7 @@ from relayq.backend.facts import Need
 from relayq.ir import Dim, Function, Node, Op, Shape, TensorType, dims
 from relayq.ir.types import symbols_in
 from relayq.ops import control, dynamic
+from relayq.runtime.expressions import all_of, less
 from relayq.runtime.program import Assign, Block, Branch, Buffer, Loop, Reserve, Storage
 from relayq.runtime.views import View
 
@@ -158,7 +159,8 @@ def _loop(planner: Planner, node: Node) -> list[View]:
 def _measure(planner: Planner, node: Node) -> list[View]:
     sizes = [planner.value(node.inputs[0], index) for index in range(len(_types(node)))]
     problem = f"{node.op.name} at {node.label!r}: the sizes must not be negative"
-    planner.facts.require([Need((tuple(sizes),), problem)], planner.block)
+    # Not as an assumption: those take every symbol to be 0 or more.
+    planner.facts.guard(all_of(*(less(-1, n) for n in sizes)), Need((), problem), planner.block)
     planner.learn(_types(node), [(0, size) for size in sizes])
     nothing = View.of(np.empty(0, bool)).buffer
     return [View.dense(nothing, kind.shape, 1) for kind in _types(node)]

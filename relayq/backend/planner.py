@@ -265,7 +265,7 @@ class Planner:
 
     def _table(self, node: Node, writer: Launch, nbytes: Size) -> Address:
         if writer not in self._made:
-            if all(isinstance(word, int) for word in (nbytes, *writer.arguments)):
+            if isinstance(nbytes, int) and all(isinstance(x, int) for x in writer.arguments):
                 self._made[writer] = _constant(make_table(writer, nbytes))
             else:
                 self._made[writer] = target = self._scratch(nbytes)

@@ -54,9 +54,9 @@ class Condition:
         gap = self.size - self.other
         if self.relation == "multiple_of":
             return (dims.zero(self.size if self.other == 0 else self.size % self.other),)
-        above, below = (gap - 1,), (-gap - 1,)
-        cases = {"equal": [dims.zero(gap)], "not_equal": [above, below], "at_least": [(gap,)]}
-        return tuple(cases.get(self.relation, [(-gap,)]))
+        if self.relation == "not_equal":
+            return (gap - 1,), (-gap - 1,)
+        return ({"equal": dims.zero(gap), "at_least": (gap,), "at_most": (-gap,)}[self.relation],)
 
     @property
     def problem(self) -> str:

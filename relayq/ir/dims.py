@@ -257,9 +257,9 @@ def solve(difference: Dim) -> tuple[Symbolic, Dim] | None:
         if factor.text not in str(value):
             return factor, value
     if len(terms) == 1 + (() in terms) and isinstance(difference, Symbolic):
-        (monomial, scale), constant = next(iter(terms.items())), terms.get((), 0)
-        if len(monomial) == 1 and constant % scale == 0:
-            return Symbolic({monomial: 1}), -constant // scale
+        (only, scale), constant = next(iter(terms.items())), terms.get((), 0)
+        if len(only) == 1 and constant % scale == 0:
+            return Symbolic({only: 1}), -constant // scale
     return None
 
 

@@ -103,7 +103,7 @@ class Linked:
     def __call__(
         self, arrays: Sequence[Any], sizes: KnownSizes | None, times: list[StepTime] | None
     ) -> list[Any]:
-        """The inputs must be contiguous and of the program's types, or `Growing` if it extends them.
+        """The inputs must be dense and of the program's types, or `Growing` if it extends them.
 
         `sizes` are those known around it, and gain those that it reveals.
         """

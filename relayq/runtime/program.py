@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,7 +45,7 @@ Argument: TypeAlias = Size | Address
 class Step:
     """One kernel, run for each of `tasks` independent pieces of its work."""
 
-    code: Hashable
+    code: Any  # what a device compiles its kernel from
     tasks: Size
     arguments: tuple[Argument, ...]
     label: str  # the tensor that it computes, in the source model's words

@@ -258,7 +258,7 @@ class Table:
         bind, *records = self._records
         encoded = [_encode(bind) * bool(bind.arguments) + [0], *map(_encode, records), [0]]
         starts = list(itertools.accumulate(map(len, encoded), initial=0))
-        self.kernels: dict[int, Hashable] = {}  # by the word that holds their address
+        self.kernels: dict[int, Any] = {}  # by the word that holds their address
         self.steps: dict[int, Step] = {}  # by their offsets in bytes
         for record, words, start in zip(self._records, encoded, starts, strict=False):
             if record.target is not None:

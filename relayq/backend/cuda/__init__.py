@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from relayq.backend.cuda import compiler
 from relayq.backend.cuda.driver import Driver, open_library
@@ -15,7 +14,7 @@ from relayq.backend.cuda.simulator import Simulator
 from relayq.backend.device import Plan
 from relayq.errors import Error
 from relayq.ir import Array, Node
-from relayq.kernels.common.kernel import Code, Kernel, Launch
+from relayq.kernels.common.kernel import Kernel, Launch
 from relayq.kernels.cuda.catalog import kernel_for
 from relayq.kernels.cuda.epilogue import has_formula
 from relayq.kernels.cuda.movement import copy_launches, count_launch

@@ -18,6 +18,7 @@ from relayq.ir import fixed
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Variable
 from relayq.runtime.abi import WORD, FrameField
+from relayq.runtime.expressions import fixed_number
 from relayq.runtime.program import ALIGNMENT, round_up
 
 
@@ -69,7 +70,7 @@ class Entry:
                 itemsize = np.dtype(kind.dtype).itemsize
                 rows.append((fixed([kind.size])[0] * itemsize, itemsize, is_written))
         rows += [
-            (program.arena_bytes, ALIGNMENT, True),
+            (fixed_number(program.arena_bytes), ALIGNMENT, True),
             (len(self.image.weights), ALIGNMENT, False),
         ]
         return np.array(rows, "<i8").tobytes()
@@ -79,7 +80,7 @@ class Entry:
         room = v.get(memory, _Memory.WORKSPACE_SIZE).unsigned()
         v.leave_if(room < self.planned.workspace_bytes, Status.SMALL_WORKSPACE)
         workspace = v.get(memory, _Memory.WORKSPACE)
-        check = workspace + round_up(self.image.program.arena_bytes)
+        check = workspace + round_up(fixed_number(self.image.program.arena_bytes))
         addresses = [*map(v.constant, (0, 0, 2**62, 0)), *tensors, workspace, weights]
         if self.planned.checks_range:
             addresses.insert(FrameField.REGIONS + len(self.image.program.inputs), check)

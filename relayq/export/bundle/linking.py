@@ -44,7 +44,7 @@ def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: b
     ]:
         file.add(kernel_object(code, isa))
     step_loop, worker_loop = (kernel_symbol(code, isa) for code in loops)
-    has_work = any(step.tasks > 1 for step in planned.program.steps)
+    has_work = image.layout.is_parallel != 0
     pool = Pool(threads, image.stamp[-1] | 1, step_loop, worker_loop, has_work)
     add_processor_check(library, file, isa)
     Entry(planned, image, pool, embed_weights).add_to(library, file)

@@ -14,6 +14,7 @@ from relayq.kernels.cpu.isa import Isa
 from relayq.passes.lowering.fuse import varying_nodes
 from relayq.passes.quantization.bounds import Bounds, with_range_check
 from relayq.passes.simplification import Simplify
+from relayq.runtime.expressions import fixed_number
 from relayq.runtime.program import Guard, Program, round_up
 from relayq.runtime.shapes import Shapes, given_sizes
 
@@ -34,7 +35,7 @@ class Planned(NamedTuple):
 
     @property
     def all_outputs(self) -> tuple[TensorType, ...]:
-        return tuple(TensorType(x.shape, x.dtype) for x in self.program.outputs)
+        return tuple(TensorType(map(fixed_number, x.shape), x.dtype) for x in self.program.outputs)
 
     @property
     def check_bytes(self) -> int:
@@ -42,7 +43,7 @@ class Planned(NamedTuple):
 
     @property
     def workspace_bytes(self) -> int:
-        return round_up(self.program.arena_bytes) + round_up(self.check_bytes)
+        return round_up(fixed_number(self.program.arena_bytes)) + round_up(self.check_bytes)
 
 
 def plan(
