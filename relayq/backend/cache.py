@@ -42,7 +42,9 @@ def generator_sources() -> list[Path]:
     package = Path(__file__).parents[1]
     folders = (package / "ir", package / "ops", Path(common.__path__[0]), Path(cpu.__path__[0]))
     files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
-    files += (package / "runtime" / f"{name}.py" for name in ("abi", "program", "views"))
+    files += (
+        package / "runtime" / f"{name}.py" for name in ("abi", "expressions", "program", "views")
+    )
     if (numba := importlib.util.find_spec("numba")) and numba.origin:
         files += Path(numba.origin).parent.glob("_version.py")
     return [*files, package / "backend" / "compiler.py"]

@@ -58,12 +58,12 @@ class CpuKernels:
 class Cpu(CpuKernels):
     def __init__(self, isa: Isa, threads: int) -> None:
         super().__init__(isa, threads)
-        self._executor = Executor(self._load(StepLoop()), self._load(WorkerLoop()), threads)
+        self._executor = Executor(self.load(StepLoop()), self.load(WorkerLoop()), threads)
 
     def link(self, program: Program) -> Plan:
-        return Linked(program, self._executor, self._load, ArithmeticCode())
+        return Linked(program, self._executor, self.load, ArithmeticCode())
 
-    def _load(self, code: Any) -> int:
+    def load(self, code: Any) -> int:
         return loader.address_of(load_kernel(code, self.isa))
 
 

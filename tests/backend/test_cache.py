@@ -165,13 +165,13 @@ def test_the_key_covers_all_that_generators_import_and_numba():
 import sys, types
 sys.modules["relayq"] = package = types.ModuleType("relayq")  # without all that it imports
 package.__path__ = ["relayq"]
-import relayq.kernels.cpu.catalog, relayq.kernels.cpu.scheduler
+import relayq.kernels.cpu.catalog, relayq.kernels.cpu.scheduler, relayq.kernels.cpu.sizes
 print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq.")), sep="\\n")
 """
     imported = {(REPOSITORY / line).resolve() for line in run_python("-c", listing).splitlines()}
     covered = {path.resolve() for path in cache.generator_sources()}
     left_out = {path.relative_to(REPOSITORY).as_posix() for path in imported - covered}
-    runtime = (f"runtime/{name}" for name in ("__init__", "limits", "system", "windows"))
+    runtime = (f"runtime/{name}" for name in ("__init__", "limits", "shapes", "system", "windows"))
     emit_nothing = {f"relayq/{name}.py" for name in ("errors", "kernels/__init__", *runtime)}
     assert left_out == emit_nothing
     assert Path(numba._version.__file__).resolve() in covered

@@ -29,13 +29,13 @@ C_LIBRARY = {"memcpy", "memset", "sin", "cos", "powf", "floorf"}
 
 def kernels_of_a_model(isa):
     """The step loops, an int8 convolution, and formulas with constants and with calls of libm."""
-    rng, x, codes = np.random.default_rng(0), var("x", (2, 64)), []
+    rng, x, codes = np.random.default_rng(0), var("x", ("n", 64)), []
     image, weights = var("image", (1, 64, 8, 8), "uint8"), weights_for(rng, (64, 64, 1, 1), "uint8")
     layer = rescaled(rng, qnn.FORMS[ops.conv](image, weights, zero_point=3), (64, 1, 1))
     formula = ops.erf(ops.power(ops.sin(x) + ops.cos(x), ops.floor(ops.log(x))))
     with (
         mock.patch.object(backend, "instruction_set", lambda target: isa),
-        mock.patch.object(cpu.Cpu, "load", lambda self, code: codes.append(code)),
+        mock.patch.object(cpu.Cpu, "load", lambda self, code: codes.append(code) or 0),
         mock.patch.object(cpu, "Executor"),
     ):
         relayq.build(module_of([layer, formula]))

@@ -132,7 +132,7 @@ def test_sizes_that_overflow_a_word_are_an_error_and_no_crash():
     x = dynamic.after(var("x", (1,)), source)
     model = relayq.build(module_of(ops.relu(ops.broadcast_to(x, shape=(A, A, A)))))
     for size in (2**20, 2**22, 2**32, 2**62):
-        with pytest.raises(relayq.Error, match="too large|needs"):
+        with pytest.raises(relayq.Error, match=r"too large|needs"):
             model(np.ones(1, np.float32), np.array([size]))
     assert model(np.ones(1, np.float32), np.array([2])).shape == (2, 2, 2)
 

@@ -55,8 +55,8 @@ class GuardedCpu(Cpu):
                 junks = np.full(math.prod(shape) * dtype.itemsize, junk, np.uint8)
                 return copy(junks.view(dtype).reshape(shape), writable=True)
 
-        executor = Exact(self._load(StepLoop()), self._load(WorkerLoop()), self.threads)
-        run = Linked(_apart(program, copy), executor, self._load, ArithmeticCode())
+        executor = Exact(self.load(StepLoop()), self.load(WorkerLoop()), self.threads)
+        run = Linked(_apart(program, copy), executor, self.load, ArithmeticCode())
         return run(list(map(copy, inputs)), sizes, times)
 
 
