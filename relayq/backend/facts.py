@@ -10,7 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.errors import Error, listed
-from relayq.ir import Condition, Dim, Function, Node, Shape, Symbolic, TensorType, dims, variable
+from relayq.ir import (
+    ITEM,
+    Condition,
+    Dim,
+    Function,
+    Fusion,
+    Node,
+    Shape,
+    Symbolic,
+    TensorType,
+    dims,
+    variable,
+)
 from relayq.ir.rewriting import specialize_nodes
 from relayq.ir.types import sizes_in, symbols_in
 from relayq.ops.fusion import fused, fused_quantize_rows
@@ -135,22 +147,32 @@ class Facts:
         return values
 
 
-def needs_of(node: Node) -> Iterator[Need]:
-    """What the node's type rule took for granted."""
-    if node.op in (fused, fused_quantize_rows):
-        for inner in node.attrs["body"].nodes:
-            yield from needs_of(inner)
-        return
-    types = [x.type for x in node.inputs]
-    has_body = any(isinstance(attr, Function) for attr in node.attrs.values())
-    if has_body or not symbols_in((node.type, *types)) or not all(map(_is_tensor, types)):
-        return
+def needs_of(nodes: Iterable[Node]) -> Iterator[Need]:
+    """What their type rules took for granted."""
+    broadcasts = set()
+    for node in nodes:
+        types = tuple(x.type for x in node.inputs)
+        if node.op is ITEM or not any(sizes_in((node.type, *types, *node.attrs.values()))):
+            continue
+        if node.op in (fused, fused_quantize_rows):
+            inner = [x for x in node.attrs["body"].nodes if x.inputs]
+        else:
+            inner = [node] * all(not isinstance(attr, Function) for attr in node.attrs.values())
+        for each in inner:
+            if each.op.fusion is Fusion.ELEMENTWISE:  # which are many, and need the same
+                if (shapes := tuple(x.shape for x in each.inputs)) in broadcasts:
+                    continue
+                broadcasts.add(shapes)
+            yield from _assumed_by(each)
+
+
+def _assumed_by(node: Node) -> Iterator[Need]:
     problem = f"{node.op.name} at {node.label!r} cannot take these sizes"
     sizes = list(sizes_in((node.type, *node.attrs.values())))
     with dims.assumptions() as assumed:
         for divisor in (divisor for size in sizes for divisor in dims.divisors(size)):
             dims.may_hold((divisor - 1,), (-divisor - 1,))
-        node.op.infer(*types, **node.attrs)
+        node.op.infer(*(x.type for x in node.inputs), **node.attrs)
         for size in sizes_in(node.type):
             dims.may_reach(size, 0)
     yield from (Need(cases, problem, functools.partial(_retype, node)) for cases in assumed)
@@ -166,10 +188,6 @@ def holds(assumption: dims.Assumption) -> Number:
 
 def nbytes_of(shape: Shape, dtype: str) -> Number:
     return expressions.product((*shape, np.dtype(dtype).itemsize))
-
-
-def _is_tensor(kind: object) -> bool:
-    return isinstance(kind, TensorType)
 
 
 def _is_zero(case: Shape) -> bool:

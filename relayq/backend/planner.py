@@ -67,7 +67,7 @@ class Planner:
         self._views.update(zip(function.params, inputs, strict=True))
         wanted = [(x, view) for x, view in zip(function.outputs, targets, strict=False) if view]
         nodes = [x for x in function.nodes[len(inputs) :] if x in scheduler.computed]
-        needs = itertools.chain(map(need_of, function.conditions), *map(needs_of, nodes))
+        needs = itertools.chain(map(need_of, function.conditions), needs_of(nodes))
         for number, stretch in enumerate(_stretches(nodes, set(facts.known))):
             facts.require(() if number else needs, self.block)
             facts.require_room(stretch if number else nodes, self.block)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,8 +89,6 @@ class Variable(Expr):
 Number: TypeAlias = int | Expr
 Size: TypeAlias = int | Symbolic | Expr
 
-_made: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-
 
 def number(size: Size) -> Number:
     return _from_polynomial(size) if isinstance(size, Symbolic) else size
@@ -102,12 +99,16 @@ def fixed_number(size: Size) -> int:
     return size
 
 
+# Remembering makes equal parts one object. Forgetting only has a call compute a part twice.
+@functools.lru_cache(maxsize=1 << 14)
 def apply(operation: Operation, *sizes: Size) -> Number:
     operands = tuple(map(number, sizes))
     if not any(isinstance(operand, Expr) for operand in operands):
         return _MEANINGS[operation](*operands)
+    if operands != sizes:
+        return apply(operation, *operands)
     simpler = _simplified(operation, *operands)
-    return _shared(operation, operands) if simpler is None else simpler
+    return Expr(operation, *operands) if simpler is None else simpler
 
 
 def minimum(a: Size, b: Size) -> Number:
@@ -115,12 +116,21 @@ def minimum(a: Size, b: Size) -> Number:
 
 
 def maximum(*sizes: Size) -> Number:
-    return _folded(Operation.MAXIMUM, sizes)
+    return functools.reduce(
+        functools.partial(apply, Operation.MAXIMUM), sizes[1:], number(sizes[0])
+    )
 
 
 def product(sizes: Iterable[Size]) -> Number:
     """Fixed factors come last, so that tensors of one batch and length share the rest."""
-    return _folded(Operation.MULTIPLY, [*sorted(sizes, key=lambda n: isinstance(n, int)), 1])
+    fixed = 1
+    rest: Number = 1
+    for size in sizes:
+        if isinstance(size, int):
+            fixed *= size
+        else:
+            rest = apply(Operation.MULTIPLY, rest, size)
+    return rest * fixed
 
 
 def floordiv(a: Size, b: Size) -> Number:
@@ -172,9 +182,8 @@ class Deferred(NamedTuple):
 
 def deferred(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, once the sizes in them, or in their tuples, have values."""
-    if operands := tuple(map(number, _open_sizes(arguments))):
-        return _shared(Deferred(function, arguments), operands)
-    return function(*arguments)
+    is_open = bool(list(_open_sizes(arguments)))
+    return _call(Deferred(function, arguments)) if is_open else function(*arguments)
 
 
 def in_order(root: Size, done: Container[Any]) -> Iterator[Expr]:
@@ -208,15 +217,9 @@ def evaluate(size: Size, values: Values) -> Any:
     return values[result] if isinstance(result, Expr) else result
 
 
-def _shared(operation: Operation | Deferred, operands: tuple[Number, ...]) -> Expr:
-    found = _made.get(key := (operation, *operands))
-    if found is None:
-        found = _made[key] = Expr(operation, *operands)
-    return found
-
-
-def _folded(operation: Operation, sizes: Iterable[Size]) -> Number:
-    return functools.reduce(functools.partial(apply, operation), map(number, sizes))
+@functools.lru_cache(maxsize=1024)
+def _call(call: Deferred) -> Expr:
+    return Expr(call, *map(number, _open_sizes(call.arguments)))
 
 
 def _simplified(operation: Operation, a: Number, b: Number, c: Number = 0) -> Number | None:

@@ -21,7 +21,6 @@ from relayq.runtime.abi import WORD, FrameField, Opcode, StepField
 from relayq.runtime.expressions import Expr, Number, Operation, Size, Variable, number
 from relayq.runtime.program import (
     Address,
-    Argument,
     Assign,
     Block,
     Branch,
@@ -129,14 +128,13 @@ class Table:
 
     def _launch(self, step: Step) -> None:
         fault = self._fault(step) if step.failure else 0
-        arguments = [self._place(self._word(argument)) for argument in step.arguments]
+        words = (self._word(x) if isinstance(x, Address) else x for x in step.arguments)
+        arguments = [word if isinstance(word, int) else self._register(word) for word in words]
         self._records.append(_Record(step.code, self._place(step.tasks), arguments, fault))
         self._timed[self._records[-1]] = step
 
-    def _word(self, argument: Argument) -> Size:
-        if not isinstance(argument, Address):
-            return argument
-        buffer, offset = argument.buffer, number(argument.offset)
+    def _word(self, address: Address) -> Size:
+        buffer, offset = address.buffer, number(address.offset)
         if buffer.storage is Storage.CONSTANT:
             start = self._constant_word(buffer)
         else:
@@ -225,15 +223,17 @@ class Table:
         return size if isinstance(size, int) else self._register(size)
 
     def _register(self, size: Size) -> Register:
-        known = self._known
-        for expr in expressions.in_order(size, known):
+        known, value = self._known, number(size)
+        if value in known:
+            return known[value]
+        for expr in expressions.in_order(value, known):
             if isinstance(expr, Variable):
                 known[expr] = self._variable(expr.name)
             else:
                 assert isinstance(expr.operation, Operation)
                 operands = [self._register(x).word for x in expr.operands]
                 known[expr] = self._fresh(expr.operation, *operands)
-        if isinstance(value := number(size), int) and value not in known:
+        if isinstance(value, int):
             known[value] = self._fresh(Opcode.CONSTANT, value)
         return known[value]
 
