@@ -100,7 +100,7 @@ def fixed_number(size: Size) -> int:
 
 
 # Remembering makes equal parts one object. Forgetting only has a call compute a part twice.
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=1 << 14, typed=True)
 def apply(operation: Operation, *sizes: Size) -> Number:
     operands = tuple(map(number, sizes))
     if not any(isinstance(operand, Expr) for operand in operands):
