@@ -12,7 +12,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,7 @@ _TOKEN = re.compile(
     rf"([][(),:=]|[%@](?:{PLAIN_NAME}|\d+|{_STRING})(?:~\d+)?|\$\d+"
     rf"|{_STRING}|{_NUMBER}|{PLAIN_NAME}|\S|\Z)"
 )
+_DATA = re.compile(r"\$\d*\s*[=#]")  # a quick test for what may start a data section
 _LITERALS = {"True": True, "False": False, "None": None, "inf": np.inf, "nan": np.nan}
 _SCALAR = "|".join([_NUMBER, *_LITERALS])
 _END = "the end of the text"
@@ -108,6 +109,8 @@ class _Parser:
 
     def _read_data_section(self) -> None:
         """Large constants come last, and are needed first."""
+        if not _DATA.search(self._text):
+            return
         pairs = enumerate(itertools.pairwise(self._tokens))
         start = next((i for i, (a, b) in pairs if b == "=" and a[0] == "$"), len(self._tokens) - 1)
         self._position = start
@@ -234,9 +237,10 @@ class _Parser:
             return read()
         tokens = tuple(ahead[: ahead.index("]") + 1])
         end = self._position + len(tokens)
-        if tokens in self._seen:
+        value: T | None = self._seen.get(tokens)
+        if value is not None:
             self._position = end
-            return cast(T, self._seen[tokens])
+            return value
         value = read()
         if self._position == end:
             self._seen[tokens] = value

@@ -1,5 +1,6 @@
 """The rules of a well-formed module that building a node cannot check."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,11 +13,14 @@ from relayq.ir.types import TensorType, require
 
 # Of functions within functions. Passes recurse into each, and some start afresh in each.
 MAX_NESTING = 40
+_verified: weakref.WeakSet[Function] = weakref.WeakSet()  # a function never changes
 
 
 def verify(mod: IRModule) -> IRModule:
     """Return the module, or raise an error that says how it is malformed."""
     for name, function in mod.functions.items():
+        if function in _verified:
+            continue
         try:
             require(all(p.name is not None for p in function.params), "an input has no name")
             _require_distinct("inputs", (param.label for param in function.params))
@@ -24,6 +28,7 @@ def verify(mod: IRModule) -> IRModule:
             _verify_function(function, set(), 0)
         except Error as problem:
             raise Error(f"function {name!r} is malformed: {problem}") from None
+        _verified.add(function)
     return mod
 
 
