@@ -7,8 +7,7 @@ model = relayq.build(relayq.quantize(mod, params, dataset))
 import importlib as _importlib
 import typing as _typing
 
-from relayq import analysis, construct, frontend, nn
-from relayq.backend.cache import COMPILING as _COMPILING
+from relayq import construct, frontend
 from relayq.construct import *  # noqa: F403 - Relay's constructors: var, add, reshape, ...
 from relayq.errors import AccuracyWarning, Error, PerformanceWarning
 from relayq.ir import (
@@ -21,13 +20,14 @@ from relayq.ir import (
     structural_equal,
 )
 from relayq.model import Model, build, create_executor
+from relayq.runtime.system import IMPORTING as _IMPORTING
 from relayq.storage import load, save
 from relayq.stream import Stream
 
 __version__ = "0.1.0"
 
 # A process that only loads and runs a model does not wait for the rest.
-_LATE_MODULES = ("data", "export", "extend", "onnx_backend", "transform")
+_LATE_MODULES = ("analysis", "data", "export", "extend", "nn", "onnx_backend", "transform")
 _LATE_NAMES = {
     "compare": "comparing",
     "cut": "cutting",
@@ -41,7 +41,7 @@ _LATE_NAMES = {
     "layers": "report.layers",
 }
 if _typing.TYPE_CHECKING:
-    from relayq import data, export, extend, onnx_backend, transform
+    from relayq import analysis, data, export, extend, nn, onnx_backend, transform
     from relayq.comparing import compare
     from relayq.cutting import cut
     from relayq.passes.quantization.config import current_qconfig, qconfig
@@ -91,7 +91,7 @@ __all__ += construct.__all__
 def __getattr__(name: str) -> object:
     if name not in (*_LATE_MODULES, *_LATE_NAMES):
         raise AttributeError(f"module 'relayq' has no attribute {name!r}")
-    with _COMPILING:  # a child of `fork` would wait for ever on an import that was under way
+    with _IMPORTING:
         module = _importlib.import_module(f"relayq.{_LATE_NAMES.get(name, name)}")
     return globals().setdefault(name, getattr(module, name) if name in _LATE_NAMES else module)
 

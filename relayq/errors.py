@@ -1,6 +1,5 @@
 """The one exception and the two warnings that users see."""
 
-import difflib
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
@@ -28,6 +27,8 @@ def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A clause for an error message that offers the nearest known name, if one is near."""
+    import difflib  # noqa: PLC0415 - only errors need it
+
     nearest = difflib.get_close_matches(str(name), list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 

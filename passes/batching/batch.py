@@ -11,7 +11,7 @@ from relayq.passes.batching.indices import Place
 from relayq.passes.batching.many_samples import ManySamples
 from relayq.passes.batching.one_sample import OneSample
 from relayq.passes.batching.tracing import Mixed, first_mixed
-from relayq.passes.simplification import Simplify
+from relayq.runtime.system import IMPORTING
 
 
 class Batch(NamedTuple):
@@ -37,9 +37,12 @@ def find_batch(function: Function, inputs: Collection[Node] | None = None) -> Ba
         return _of_one(function, held)
     if doubt := _needs_several(function, firsts[0]):
         return Batch(None, doubt=doubt)
-    batch = _of_many(function, held, firsts[0])
+    if (batch := _of_many(function, held, firsts[0])).size:
+        return batch
     # Simplification is slow beside the proof, and few graphs need it: those that build indices.
-    return batch if batch.size else _of_many(Simplify().run(function), held, firsts[0])
+    with IMPORTING:
+        from relayq.passes.simplification import Simplify  # noqa: PLC0415
+    return _of_many(Simplify().run(function), held, firsts[0])
 
 
 def batch_symbol(function: Function) -> str | None:

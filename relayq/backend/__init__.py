@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Hashable, Sequence
+from typing import Protocol, cast
 
 import numpy as np
 
-from relayq.backend.batches import CompiledInParts
-from relayq.backend.checked import Checked
-from relayq.backend.compiled import Compiled, lower
-from relayq.backend.cpu import Cpu
-from relayq.backend.targets import CUDA, REFERENCE, instruction_set
+from relayq.backend.snapshots import Snapshot
 from relayq.ir import Array, Function
 from relayq.ops import interpret
 from relayq.runtime.abi import MAX_THREADS
 from relayq.runtime.executor import INTERPRETER, StepTime
 from relayq.runtime.limits import thread_count, usable_cores
+from relayq.runtime.system import IMPORTING
 
 __all__ = ["CUDA", "REFERENCE", "Runnable", "compile_function"]
+
+CUDA, REFERENCE = "cuda", "reference"
 
 
 class Runnable(Protocol):
@@ -32,19 +30,24 @@ class Runnable(Protocol):
 
 
 def compile_function(
-    function: Function, target: str = "cpu", threads: int | None = None
+    function: Function,
+    target: str = "cpu",
+    threads: int | None = None,
+    source: Hashable | None = None,
 ) -> Runnable:
+    """A function whose `source` is known is built once on a machine: see `snapshots.py`."""
     threads = min(usable_cores(), MAX_THREADS) if threads is None else thread_count(threads)
-    if target == CUDA:
-        from relayq.backend.cuda import Cuda, find_gpu  # noqa: PLC0415 - only if it is asked for
+    if target == REFERENCE:
+        return _interpreted(function)
+    snapshot = Snapshot.of(source, target, threads) if source and target != CUDA else None
+    if snapshot and (restored := snapshot.restored()):
+        return cast(Runnable, restored)
+    with IMPORTING:
+        from relayq.backend.building import build_function  # noqa: PLC0415 - it is slow to load
+    return build_function(function, target, threads, snapshot)
 
-        gpu = Cuda(find_gpu())
-        return Compiled(lower(function, gpu), gpu)
-    if target != REFERENCE:
-        cpu = Cpu(instruction_set(target), threads)
-        lowered, in_parts = lower(function, cpu), functools.partial(CompiledInParts, device=cpu)
-        return Checked(lowered, in_parts) if lowered.conditions else in_parts(lowered)
 
+def _interpreted(function: Function) -> Runnable:
     def run(arrays: Sequence[Array], *, times: list[StepTime] | None = None) -> list[Array]:
         start = time.perf_counter()
         outputs = [output.copy() for output in interpret(function, list(map(np.asarray, arrays)))]

@@ -1,77 +1,87 @@
-"""Compiled kernels on disk, so that each is compiled once on a machine.
+"""Compiled kernels and built programs on disk, so that each is made once on a machine.
 
-A file holds an object, then the SHA-256 of its name and that object. A cache that is damaged,
-full or read-only costs a compilation and nothing else.
+A file holds its entry, then the SHA-256 of its name and that entry; weights have their checksum in
+their name. A cache that is damaged, full or read-only costs time and nothing else.
 """
 
 import contextlib
-import functools
 import hashlib
-import importlib.util
+import mmap
 import os
-import platform
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-
-import llvmlite
+from typing import BinaryIO
 
 from relayq.errors import Error
-from relayq.kernels import common, cpu
 from relayq.runtime import system
 
 DEFAULT_LIMIT_MB = 128
-# Held around Numba, LLVM and late imports, whose own locks would not survive `fork`.
+# Held around Numba and LLVM, whose own locks would not survive `fork`.
 COMPILING = system.lock_that_delays_fork()
 
+_WEIGHTS = ".weights"
+# A kernel is small and slow to make, so weights never take all the room.
+_WEIGHTS_SHARE = 0.875
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # The folder may be one of the user's own, so nothing else in it is counted or deleted.
-_OUR_FILE = re.compile(r"relayq_\w+_[0-9a-f]{32}\.\w+(\.\w+\.partial)?")
+_OUR_FILE = re.compile(r"relayq_\w+_[0-9a-f]{32}\.\w+(\.weights)?(\.\w+\.partial)?")
 
 
-def entry_name(code: object, *dependencies: object) -> str:
+def entry_name(kind: str, *dependencies: object) -> str:
     """A symbol, and the stem of a file, that changes with any of the dependencies."""
     digest = hashlib.sha256(repr(dependencies).encode()).hexdigest()
-    return f"relayq_{type(code).__name__}_{digest[:32]}"
-
-
-def generator_sources() -> list[Path]:
-    """Every file that has a say in the machine code, with the one that holds Numba's version."""
-    package = Path(__file__).parents[1]
-    folders = (package / "ir", package / "ops", Path(common.__path__[0]), Path(cpu.__path__[0]))
-    files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
-    files += (
-        package / "runtime" / f"{name}.py" for name in ("abi", "expressions", "program", "views")
-    )
-    if (numba := importlib.util.find_spec("numba")) and numba.origin:
-        files += Path(numba.origin).parent.glob("_version.py")
-    return [*files, package / "backend" / "compiler.py"]
-
-
-@functools.cache
-def generator_digest() -> str:
-    digest = hashlib.sha256(f"{llvmlite.__version__} {sys.platform} {platform.machine()}".encode())
-    for path in generator_sources():
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-# Taken now: after an upgrade beneath a running process, the files are no longer what it runs.
-generator_digest()
+    return f"relayq_{kind}_{digest[:32]}"
 
 
 def stored(name: str, make: Callable[[], bytes]) -> bytes:
-    path, limit = system.cache_folder() / name, _limit_bytes()
-    if image := _read(path):
-        return image
+    if entry := read(name):
+        return entry
     with COMPILING:
-        image = make()
-    with contextlib.suppress(OSError):
-        _write(path, image)
-        _trim(path.parent, limit)
-    return image
+        entry = make()
+    write(name, entry)
+    return entry
+
+
+def read(name: str) -> bytes | None:
+    with contextlib.suppress(OSError), _opened(name) as stream:
+        contents = stream.read()
+        entry, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
+        if _digest(name, entry) == digest:
+            return entry
+    return None
+
+
+def write(name: str, entry: bytes) -> None:
+    _write(name, [entry, _digest(name, entry)])
+
+
+def map_weights(name: str) -> mmap.mmap | None:
+    """Pages that processes share. Files here are replaced or deleted, and never changed."""
+    with contextlib.suppress(OSError, ValueError), _opened(name) as stream:  # it may be empty
+        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        if name.endswith(_weights_suffix([memoryview(pages)])):
+            return pages
+    return None
+
+
+def write_weights(stem: str, parts: Sequence[memoryview]) -> str | None:
+    """The name of a file with these bytes, unless there is no room for it."""
+    if sum(part.nbytes for part in parts) > _WEIGHTS_SHARE * _limit_bytes():
+        return None
+    name = stem + _weights_suffix(parts)
+    return name if map_weights(name) or _write(name, parts) else None
+
+
+def _weights_suffix(parts: Sequence[memoryview]) -> str:
+    """A CRC finds damage in half the time of a hash."""
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return f".{sum(part.nbytes for part in parts)}_{checksum:08x}{_WEIGHTS}"
 
 
 def _limit_bytes() -> float:
@@ -81,22 +91,19 @@ def _limit_bytes() -> float:
     return float(text) * 2**20
 
 
-def _digest(path: Path, image: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + image).digest()
+def _digest(name: str, entry: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + entry).digest()
 
 
-def _read(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as stream:
-            if not _is_trusted(os.fstat(stream.fileno())):
-                return None
-            contents = stream.read()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # its time is that of its last use
-    image, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
-    return image if _digest(path, image) == digest else None
+@contextlib.contextmanager
+def _opened(name: str) -> Iterator[BinaryIO]:
+    _limit_bytes()  # a bad setting is an error whatever the cache holds
+    with open(path := system.cache_folder() / name, "rb") as stream:
+        if not _is_trusted(os.fstat(stream.fileno())):
+            raise PermissionError
+        with contextlib.suppress(OSError):
+            os.utime(path)  # its time is that of its last use
+        yield stream
 
 
 def _is_trusted(file: os.stat_result) -> bool:
@@ -106,23 +113,34 @@ def _is_trusted(file: os.stat_result) -> bool:
     return file.st_uid in (0, os.geteuid()) and not file.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _write(path: Path, image: bytes) -> None:
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
+def _write(name: str, parts: Iterable[bytes | memoryview]) -> bool:
+    """Whether it could."""
+    folder, limit = system.cache_folder(), _limit_bytes()
+    partial = folder / f"{name}.{os.urandom(8).hex()}.partial"
     try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as stream:
-            stream.write(image + _digest(path, image))
-        os.replace(partial, path)
+            stream.writelines(parts)
+        os.replace(partial, folder / name)
+        if name.endswith(_WEIGHTS):
+            weights = (file for file in _files(folder) if file[-1].endswith(_WEIGHTS))
+            _trim(weights, _WEIGHTS_SHARE * limit)
+        _trim(_files(folder), limit)
+    except OSError:
+        return False
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    return True
 
 
-def _trim(folder: Path, limit: float) -> None:
-    """Keep the files that were used last."""
+def _trim(files: Iterable[tuple[int, int, str]], limit: float) -> None:
+    """Keep those that were used last."""
     total = 0
-    for _, size, path in sorted(_files(folder), reverse=True):
-        total += size
-        if total > limit:
+    for _, size, path in sorted(files, reverse=True):
+        if total + size <= limit:
+            total += size
+        else:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from relayq.backend.compiled import Compiled
+from relayq.backend import Runnable
 from relayq.backend.facts import holds
-from relayq.backend.schedule import named_sizes
-from relayq.ir import Array, Function, check_conditions
+from relayq.ir import Array, Condition, Function, TensorType, check_conditions
 from relayq.runtime.executor import StepTime
 from relayq.runtime.expressions import Values, all_of, evaluate
-from relayq.runtime.shapes import KnownSizes, ShapeBinder
+from relayq.runtime.shapes import KnownSizes, ShapeBinder, named_sizes
+
+
+def split_conditions(function: Function) -> tuple[list[Condition], Function]:
+    """Those that the inputs' sizes decide, and the function with the others."""
+    given = set(named_sizes(param.type for param in function.params))
+    early = [c for c in function.conditions if c.symbols <= given]
+    return early, function.with_conditions(c for c in function.conditions if c not in early)
 
 
 class Checked:
     """A batch may then run in parts, whose sizes need not meet the conditions."""
 
-    def __init__(self, function: Function, compile: Callable[[Function], Compiled]) -> None:
-        types = [param.tensor for param in function.params]
-        given = set(named_sizes(types))
+    def __init__(
+        self, run: Runnable, types: Sequence[TensorType], conditions: Sequence[Condition]
+    ) -> None:
+        self._run = run
         self._bind = ShapeBinder(types)
-        self._conditions = [c for c in function.conditions if c.symbols <= given]
-        self._all_hold = all_of(*(holds(c.assumption) for c in self._conditions))
-        others = (c for c in function.conditions if c not in self._conditions)
-        self._run = compile(function.with_conditions(others))
+        self._conditions = conditions
+        self._all_hold = all_of(*(holds(c.assumption) for c in conditions))
         self._passed: list[tuple[int, ...]] | None = None
-        self.is_native = self._run.is_native
+        self.is_native = getattr(run, "is_native", True)
 
     def __call__(
         self, arrays: Sequence[Array], *, times: list[StepTime] | None = None

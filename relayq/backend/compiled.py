@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from relayq.backend.device import Device, Plan
-from relayq.backend.schedule import Scheduler, bodies_of, named_sizes, runs_natively
+from relayq.backend.schedule import Scheduler, bodies_of, runs_natively
 from relayq.backend.stages import Stage, split
 from relayq.ir import (
     Array,
@@ -33,10 +33,9 @@ from relayq.passes.lowering import (
     LowerRescales,
 )
 from relayq.passes.simplification import EliminateCommonSubexpr, FoldConstant, Simplify
-from relayq.runtime.device_arrays import DeviceArray
-from relayq.runtime.executor import INTERPRETER, StepTime
+from relayq.runtime.executor import INTERPRETER, StepTime, for_kernels
 from relayq.runtime.growing import Growing
-from relayq.runtime.shapes import KnownSizes, bind_sizes
+from relayq.runtime.shapes import KnownSizes, bind_sizes, named_sizes
 
 
 def lower(function: Function, device: Device) -> Function:
@@ -115,7 +114,7 @@ class Compiled:
         """`sizes` are those of an enclosing function. `times` collects the time of each step."""
         if self._whole is not None and Growing in map(type, arrays):
             return self._extend(self._whole, arrays, times)
-        arrays = list(map(_for_kernels, arrays, self._dtypes))
+        arrays = list(map(for_kernels, arrays, self._dtypes))
         if self._whole is not None:
             return self._whole.run(arrays, sizes and dict(sizes), times)
         arrays = list(map(self._device.to_host, arrays))
@@ -146,13 +145,13 @@ class Compiled:
             self._extending[axes] = stage.extending(dict(axes))
         plan, kept = self._extending[axes]
         pairs = enumerate(zip(arrays, self._dtypes, strict=True))
-        return plan([x if i in kept else _for_kernels(x, t) for i, (x, t) in pairs], None, times)
+        return plan([x if i in kept else for_kernels(x, t) for i, (x, t) in pairs], None, times)
 
     def _run(
         self, stage: Stage, inputs: list[Array], sizes: KnownSizes, times: list[StepTime] | None
     ) -> list[Array]:
         if stage.is_native:
-            arrays = [_for_kernels(array, array.dtype) for array in inputs]
+            arrays = [for_kernels(array, array.dtype) for array in inputs]
             return self.native[stage.function].run(arrays, sizes, times)
         in_bodies = 0.0
 
@@ -169,16 +168,3 @@ class Compiled:
             own = time.perf_counter() - start - in_bodies
             times.append(StepTime(stage.label, INTERPRETER, own, 0))
         return outputs
-
-
-def _for_kernels(array: Array, dtype: np.dtype[np.generic]) -> Array:
-    if isinstance(array, DeviceArray):
-        return array
-    if (
-        isinstance(array, np.ndarray)
-        and array.dtype == dtype
-        and array.flags.c_contiguous
-        and array.flags.aligned
-    ):
-        return array
-    return np.array(array, dtype, order="C")

@@ -21,8 +21,9 @@ from relayq.passes.base import Pass
 from relayq.passes.lowering import PadNarrowInputs
 from relayq.runtime import loader
 from relayq.runtime.abi import WORD
-from relayq.runtime.executor import Executor, Linked
+from relayq.runtime.executor import Executor, Linked, constant_address
 from relayq.runtime.program import Program
+from relayq.runtime.table import Table
 from relayq.runtime.threads import NativeFunction
 from relayq.runtime.views import View
 
@@ -61,7 +62,8 @@ class Cpu(CpuKernels):
         self._executor = Executor(self.load(StepLoop()), self.load(WorkerLoop()), threads)
 
     def link(self, program: Program) -> Plan:
-        return Linked(program, self._executor, self.load, ArithmeticCode())
+        table = Table(program, constant_address, ArithmeticCode())
+        return Linked(table, self._executor, self.load)
 
     def load(self, code: Any) -> int:
         return loader.address_of(load_kernel(code, self.isa))

@@ -29,7 +29,7 @@ from relayq.ops.fusion import fused, fused_quantize_rows
 from relayq.runtime import expressions
 from relayq.runtime.expressions import Number
 from relayq.runtime.limits import require_memory, usable_memory
-from relayq.runtime.program import Block, Guard
+from relayq.runtime.program import Block, Guard, no_more_to_say
 from relayq.runtime.views import View
 
 
@@ -38,7 +38,7 @@ class Need(NamedTuple):
 
     cases: dims.Assumption
     problem: str
-    explain: Callable[[Mapping[str, int]], object] = lambda sizes: None
+    explain: Callable[[Mapping[str, int]], object] = no_more_to_say
 
 
 class Facts:

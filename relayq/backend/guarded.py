@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from relayq.backend import Runnable, compile_function
+from relayq.backend.snapshots import source_of
 from relayq.errors import PerformanceWarning, warn
 from relayq.ir import Array, Function, IRModule
-from relayq.ir.function import FALLBACK
+from relayq.ir.function import FALLBACK, STATE
 from relayq.passes.batching import find_batch
 from relayq.passes.quantization.bounds import bounds_of, with_range_check
 from relayq.runtime.executor import StepTime
 
 
 def compile_module(mod: IRModule, target: str, threads: int | None) -> Runnable:
+    # A stream's program is planned when it first runs, which takes the compiler.
+    source = None if STATE in mod.attrs else source_of(mod.main, *bounds_of(mod))
     if bounds_of(mod):
-        return _Guarded(mod, target, threads)
-    return compile_function(mod.main, target, threads)
+        return _Guarded(mod, target, threads, source)
+    return compile_function(mod.main, target, threads, source)
 
 
 class _Guarded:
     """The test is part of the integer program, so an ordinary call is still one native call."""
 
-    def __init__(self, mod: IRModule, target: str, threads: int | None) -> None:
+    def __init__(self, mod: IRModule, target: str, threads: int | None, source: Hashable) -> None:
         self._bounds, self._options = bounds_of(mod), (target, threads)
-        self._run = compile_function(with_range_check(mod.main, self._bounds), target, threads)
+        checked = with_range_check(mod.main, self._bounds)
+        self._run = compile_function(checked, target, threads, source)
         self._function: Function = mod.attrs[FALLBACK]
         self._fallback: tuple[Runnable, bool] | None = None
         self.is_native = getattr(self._run, "is_native", True)

@@ -1,11 +1,14 @@
 """A CPU kernel's object file, from the cache or from the compiler."""
 
-from relayq.backend import cache
+from relayq.backend import cache, sources
 from relayq.kernels.common.epilogue import untagged
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 from relayq.runtime import loader
+
+# Taken now: after an upgrade beneath a running process, the files are no longer what it runs.
+_GENERATOR = sources.generator_digest()
 
 
 def kernel_symbol(code: Code, isa: Isa) -> str:
@@ -14,7 +17,7 @@ def kernel_symbol(code: Code, isa: Isa) -> str:
         code.emit(v)
         return str(v.b.module)
 
-    return cache.entry_name(code, cache.generator_digest(), isa, untagged(repr(code), emitted))
+    return cache.entry_name(type(code).__name__, _GENERATOR, isa, untagged(repr(code), emitted))
 
 
 def kernel_object(code: Code, isa: Isa) -> bytes:

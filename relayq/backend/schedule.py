@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from relayq.passes.lowering.fuse import computed_nodes
 from relayq.runtime import expressions
 from relayq.runtime.expressions import Number, Size
 from relayq.runtime.program import Block, Buffer, Output, Program, Reserve, Storage, capacity_of
+from relayq.runtime.shapes import named_sizes
 from relayq.runtime.views import ConstantPool, View
 
 # Large enough for the system to back with huge pages; only what is used becomes resident.
@@ -48,13 +49,6 @@ def work_of(function: Function, fixed: Set[str] = frozenset()) -> list[Node]:
     """The nodes that each call computes."""
     computed = computed_nodes(function, fixed)
     return [node for node in function.nodes[len(function.params) :] if node in computed]
-
-
-def named_sizes(types: Iterable[Any]) -> Iterator[str]:
-    """The symbols that tensors of these types give values to."""
-    for kind in types:
-        for tensor in kind if isinstance(kind, tuple) else (kind,):
-            yield from (n.name for n in tensor.shape if isinstance(n, Symbolic) and n.name)
 
 
 class Scheduler:

@@ -1,10 +1,10 @@
 """What a target's name means on this machine."""
 
+from relayq.backend import CUDA, REFERENCE
 from relayq.errors import Error, suggest
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
 from relayq.runtime.features import host_features
 
-CUDA, REFERENCE = "cuda", "reference"
 TARGETS = ("cpu", *(f"cpu:{isa.name}" for isa in INSTRUCTION_SETS), CUDA, REFERENCE)
 
 

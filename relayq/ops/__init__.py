@@ -5,6 +5,7 @@ from relayq.ops import (
     detection,
     dynamic,
     fallback,
+    fusion,
     indexing,
     qnn,
     recurrent,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,13 @@ from relayq.errors import Error
 from relayq.ir import Array
 from relayq.runtime import abi
 from relayq.runtime.abi import FrameField
+from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.expressions import Values, evaluate
 from relayq.runtime.growing import Growing
 from relayq.runtime.limits import require_memory, usable_memory
-from relayq.runtime.program import Buffer, Guard, Program, Storage, aligned_bytes, capacity_of
+from relayq.runtime.program import Buffer, Guard, Storage, aligned_bytes, capacity_of
 from relayq.runtime.shapes import KnownSizes, ShapeBinder
-from relayq.runtime.table import Place, Register, Shortage, Table
+from relayq.runtime.table import Place, Register, Shortage, Table, weights_region
 from relayq.runtime.threads import POOL, NativeFunction
 
 INTERPRETER = "interpreter"
@@ -62,9 +63,11 @@ class Executor:
 class _Frame:
     """What one call in flight writes. It keeps the sizes that it was last bound to."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, weights: Array | None) -> None:
         self.words = (ctypes.c_int64 * table.frame_words)()
         self.words[FrameField.ROOM] = table.room
+        if weights is not None:
+            self.words[weights_region(table.program)] = weights.ctypes.data
         self.address = ctypes.addressof(self.words)
         self.reserved: dict[int, Memory] = {}  # by region
         self.key: object = None
@@ -76,18 +79,22 @@ class _Frame:
 
 
 class Linked:
-    """A program's table, with the addresses that its kernels and constants have in this process."""
+    """A program's table, with the addresses that its kernels have in this process.
+
+    Its constants lie in `weights`, unless the table has their addresses.
+    """
 
     def __init__(
         self,
-        program: Program,
+        table: Table,
         executor: Executor,
-        load: Callable[[Hashable], int],
-        arithmetic: Hashable,
+        load: Callable[[Any], int],
+        weights: Array | None = None,
     ) -> None:
-        self.program = program
+        self.program = program = table.program
         self._executor = executor
-        self._table = table = Table(program, _constant_address, arithmetic)
+        self._table = table
+        self._weights = weights
         addresses = {code: load(code) for code in dict.fromkeys(table.kernels.values())}
         self._words = table.words(addresses.__getitem__)
         self._address = self._words.ctypes.data
@@ -108,7 +115,7 @@ class Linked:
         `sizes` are those known around it, and gain those that it reveals.
         """
         executor = self._executor
-        frame = _taken(self._frames) or _Frame(self._table)
+        frame = _taken(self._frames) or _Frame(self._table, self._weights)
         arena = _taken(executor.arenas) or _NO_MEMORY
         try:
             arrays = self._bind(frame, arrays, sizes)
@@ -236,6 +243,19 @@ class Linked:
         return list(rows.values())
 
 
+def for_kernels(array: Array, dtype: np.dtype[np.generic]) -> Array:
+    if isinstance(array, DeviceArray):
+        return array
+    if (
+        isinstance(array, np.ndarray)
+        and array.dtype == dtype
+        and array.flags.c_contiguous
+        and array.flags.aligned
+    ):
+        return array
+    return np.array(array, dtype, order="C")
+
+
 def _taken(pool: list[Any]) -> Any:
     try:
         return pool.pop()
@@ -243,7 +263,7 @@ def _taken(pool: list[Any]) -> Any:
         return None
 
 
-def _constant_address(buffer: Buffer) -> int:
+def constant_address(buffer: Buffer) -> int:
     return _address(buffer.data)
 
 

@@ -58,13 +58,17 @@ class Step:
         return f"at {self.label!r}: {self.failure}"
 
 
+def no_more_to_say(sizes: Mapping[str, int]) -> None:
+    """Unlike a lambda, this pickles."""
+
+
 @dataclass(frozen=True)
 class Guard:
     """Ends the call unless it holds. `explain` may raise a fuller error, given the sizes."""
 
     holds: Size
     problem: str
-    explain: Callable[[Mapping[str, int]], object] = lambda sizes: None
+    explain: Callable[[Mapping[str, int]], object] = no_more_to_say
 
     def error(self, sizes: Mapping[str, int]) -> Error:
         try:

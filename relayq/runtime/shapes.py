@@ -1,8 +1,8 @@
 """What the shapes that a user gives say of a function's symbolic sizes."""
 
 import operator
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 from relayq.errors import Error, listed, suggest
 from relayq.ir import Array, Function, Symbolic, TensorType, dims
@@ -35,6 +35,13 @@ class ShapeBinder:
     def __call__(self, arrays: Sequence[Array], sizes: KnownSizes) -> None:
         unlike = {(n, x.shape): x for n, x in zip(self._numbers, arrays, strict=True)}
         bind_sizes([self._types[number] for number, _ in unlike], list(unlike.values()), sizes)
+
+
+def named_sizes(types: Iterable[Any]) -> Iterator[str]:
+    """The symbols that tensors of these types give values to."""
+    for kind in types:
+        for tensor in kind if isinstance(kind, tuple) else (kind,):
+            yield from (n.name for n in tensor.shape if isinstance(n, Symbolic) and n.name)
 
 
 def fits(shape: Sequence[int], wanted: Sequence[dims.Dim]) -> bool:

@@ -30,7 +30,8 @@ IS_LINUX_ON_X86 = sys.platform == "linux" and platform.machine() == "x86_64"
 def cache_folder() -> Path:
     if chosen := os.environ.get("RELAYQ_CACHE_DIR"):
         return Path(chosen)
-    import platformdirs  # noqa: PLC0415 - only if it is needed
+    with IMPORTING:
+        import platformdirs  # noqa: PLC0415 - only if it is needed
 
     return platformdirs.user_cache_path("relayq")
 
@@ -90,3 +91,7 @@ def lock_that_delays_fork() -> threading.RLock:
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
         )
     return lock
+
+
+# Held around late imports: a child of `fork` would wait for ever on one that was under way.
+IMPORTING = lock_that_delays_fork()

@@ -275,7 +275,7 @@ class Table:
         self.room = next(self._words) * WORD
         patched = (len(words) for words in encoded[1:-1] if words[StepField.PATCHES])
         self.frame_words = self.room // WORD + max(patched, default=0)
-        del self._records, self._known, self._timed
+        del self._records, self._known, self._timed, self._open, self._words, self._constant_word
 
 
 def weights_region(program: Program) -> int:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from relayq.backend.snapshots import note_file
 from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
 from relayq.runtime.files import PathLike, atomic_write, quoted, read_bytes
+from relayq.runtime.system import IMPORTING
 from relayq.storage import container
 from relayq.storage.checks import require_storable
-from relayq.storage.migrations import migrated
 
 __all__ = ["load", "save"]
 
@@ -23,9 +24,23 @@ def save(mod: IRModule, path: PathLike) -> None:
 
 def load(path: PathLike) -> IRModule:
     """Read what `save` wrote. Nothing in the file is executed."""
+    # Not mapped: whoever changed the file would change the module, or crash the process.
     contents = read_bytes(path, "the model")
     try:
-        text, arrays, version = container.read(contents)
-        return migrated(require_storable(parse_with_arrays(text, arrays)), version)
+        with container.checked(contents):
+            text, arrays, version = container.read(contents)
+            saved = require_storable(parse_with_arrays(text, arrays))
+        mod = _migrated(saved, version)
     except Error as problem:
         raise Error(f"cannot load the model {quoted(path)}: {problem}") from None
+    if "main" in mod.functions:
+        note_file(mod.main, container.digest_of(contents))
+    return mod
+
+
+def _migrated(saved: IRModule, version: int) -> IRModule:
+    if version == container.VERSION:
+        return saved
+    with IMPORTING:
+        from relayq.storage.migrations import from_version_1  # noqa: PLC0415 - of the quantizer
+    return from_version_1(saved)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
 import struct
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -23,6 +25,7 @@ _MAGIC = b"\x89RELAYQ\n"
 _HEADER = struct.Struct("<8sII")  # the magic, the version, the size of the compressed graph
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _ALIGNMENT = 8
+_DAMAGED = "its checksum is wrong, so it is truncated or damaged; copy or save it again"
 
 
 def write(stream: BinaryIO, text: str, arrays: Sequence[Array]) -> None:
@@ -51,17 +54,35 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def read(contents: bytes) -> tuple[str, list[Array], int]:
-    """The text, read-only arrays that share the memory of `contents`, and the version."""
-    body = memoryview(contents)[:-_DIGEST_BYTES]
+def digest_of(contents: bytes) -> bytes:
+    return contents[-_DIGEST_BYTES:]
+
+
+@contextlib.contextmanager
+def checked(contents: bytes) -> Iterator[None]:
+    """Another thread takes the checksum while the block reads. Damage is the error that counts."""
     require(
         _MAGIC.startswith(contents[: len(_MAGIC)]),
         "it is not a .rq file, or is damaged; other formats go through relayq.frontend",
     )
-    require(
-        len(body) >= _HEADER.size and hashlib.sha256(body).digest() == contents[-_DIGEST_BYTES:],
-        "its checksum is wrong, so it is truncated or damaged; copy or save it again",
-    )
+    require(len(contents) >= _HEADER.size + _DIGEST_BYTES, _DAMAGED)
+    digest = hashlib.sha256()
+    hashing = threading.Thread(target=digest.update, args=[memoryview(contents)[:-_DIGEST_BYTES]])
+    try:
+        hashing.start()
+    except RuntimeError:  # at a limit on threads, or while the interpreter exits
+        hashing.run()
+    try:
+        yield
+    finally:
+        if hashing.is_alive():
+            hashing.join()
+        require(digest.digest() == digest_of(contents), _DAMAGED)
+
+
+def read(contents: bytes) -> tuple[str, list[Array], int]:
+    """The text, read-only arrays that share the memory of `contents`, and the version."""
+    body = memoryview(contents)[:-_DIGEST_BYTES]
     _, version, graph_size = _HEADER.unpack_from(body)
     require(
         1 <= version <= VERSION,

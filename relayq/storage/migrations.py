@@ -18,11 +18,7 @@ _VERSION_1 = {
 }
 
 
-def migrated(saved: IRModule, version: int) -> IRModule:
-    return _from_version_1(saved) if version == 1 else saved
-
-
-def _from_version_1(saved: IRModule) -> IRModule:
+def from_version_1(saved: IRModule) -> IRModule:
     """It has reasons for float layers and no recipe, and may have scales in place of gains."""
     require_kinds(saved.attrs, _VERSION_1)
     mod = IRModule(saved.functions, {k: v for k, v in saved.attrs.items() if k not in _VERSION_1})

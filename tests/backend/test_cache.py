@@ -11,7 +11,7 @@ import numba._version
 import pytest
 
 from relayq import Error
-from relayq.backend import cache
+from relayq.backend import cache, sources
 from support import REPOSITORY
 from support.bundles import require_tools
 from support.project import run_python
@@ -56,7 +56,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def name_of(key):
-    return f"{cache.entry_name(None, key)}.o"
+    return f"{cache.entry_name('test', key)}.o"
 
 
 def is_made(key):
@@ -169,7 +169,7 @@ import relayq.kernels.cpu.catalog, relayq.kernels.cpu.scheduler, relayq.kernels.
 print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq.")), sep="\\n")
 """
     imported = {(REPOSITORY / line).resolve() for line in run_python("-c", listing).splitlines()}
-    covered = {path.resolve() for path in cache.generator_sources()}
+    covered = {Path(path).resolve() for path in sources.generator_sources()}
     left_out = {path.relative_to(REPOSITORY).as_posix() for path in imported - covered}
     runtime = (f"runtime/{name}" for name in ("__init__", "limits", "shapes", "system", "windows"))
     emit_nothing = {f"relayq/{name}.py" for name in ("errors", "kernels/__init__", *runtime)}
@@ -179,10 +179,10 @@ print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq
 
 def test_a_changed_source_changes_the_key(tmp_path, monkeypatch):
     source, digests = tmp_path / "formulas.py", set()
-    monkeypatch.setattr(cache, "generator_sources", lambda: [source])
+    monkeypatch.setattr(sources, "generator_sources", lambda: [source])
     for text in ("x + 1", "x + 2", "x + 1"):
         source.write_text(text)
-        digests.add(cache.generator_digest.__wrapped__())
+        digests.add(sources.generator_digest.__wrapped__())
     assert len(digests) == 2
 
 

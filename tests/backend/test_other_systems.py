@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq import backend, ops
-from relayq.backend import compiler, cpu, targets
+from relayq import ops
+from relayq.backend import building, compiler, cpu, targets
 from relayq.kernels.cpu.isa import Isa, NeonDot
 from relayq.ops import qnn
 from relayq.runtime import elf, features, system, windows
@@ -34,7 +34,7 @@ def kernels_of_a_model(isa):
     layer = rescaled(rng, qnn.FORMS[ops.conv](image, weights, zero_point=3), (64, 1, 1))
     formula = ops.erf(ops.power(ops.sin(x) + ops.cos(x), ops.floor(ops.log(x))))
     with (
-        mock.patch.object(backend, "instruction_set", lambda target: isa),
+        mock.patch.object(building, "instruction_set", lambda target: isa),
         mock.patch.object(cpu.Cpu, "load", lambda self, code: codes.append(code) or 0),
         mock.patch.object(cpu, "Executor"),
     ):

@@ -83,7 +83,7 @@ def test_conditions_change_no_node():
 
 
 def test_a_batch_that_runs_in_parts_is_checked_whole(monkeypatch):
-    monkeypatch.setattr(batches.CompiledInParts, "_share", lambda *_: 1)
+    monkeypatch.setattr(batches.InParts, "_share", lambda *_: 1)
     assert relayq.build(network(Condition(N, "at_least", 2, "why")))(rows(3)).shape == (3, 4)
     with pytest.raises(relayq.Error, match=TOO_MANY):
         relayq.build(bounded())(rows(9))

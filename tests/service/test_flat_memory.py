@@ -52,8 +52,8 @@ def test_over_a_thousand_shapes():
 def test_a_model_that_is_dropped_gives_its_memory_back():
     model = relayq.build(small_network((1, 3, 64, 64)), threads=2)
     model(images())
-    scheduler = weakref.ref(model._run._whole._scheduler)
-    arena = weakref.ref(model._run._device._executor.arenas[0][0])
+    scheduler = weakref.ref(model._run._run._whole._scheduler)
+    arena = weakref.ref(model._run._run._device._executor.arenas[0][0])
     del model
     gc.collect()
     assert (scheduler(), arena()) == (None, None)

@@ -10,20 +10,21 @@ from unittest import mock
 
 import numpy as np
 
-from relayq import backend
+from relayq.backend import building
 from relayq.backend.cpu import Cpu
 from relayq.kernels.cpu.scheduler import StepLoop, WorkerLoop
 from relayq.kernels.cpu.sizes import ArithmeticCode
 from relayq.runtime import system
-from relayq.runtime.executor import Executor, Linked, Memory
+from relayq.runtime.executor import Executor, Linked, Memory, constant_address
 from relayq.runtime.program import Address, Reserve, Storage, addresses_in
+from relayq.runtime.table import Table
 
 _NO_ACCESS, _READ, _READ_AND_WRITE = (1, 2, 4) if system.IS_WINDOWS else (0, 1, 3)
 
 
 def guard_pages():
     """Models built in this block stay guarded."""
-    return mock.patch.object(backend, "Cpu", GuardedCpu)
+    return mock.patch.object(building, "Cpu", GuardedCpu)
 
 
 class GuardedCpu(Cpu):
@@ -56,7 +57,8 @@ class GuardedCpu(Cpu):
                 return copy(junks.view(dtype).reshape(shape), writable=True)
 
         executor = Exact(self.load(StepLoop()), self.load(WorkerLoop()), self.threads)
-        run = Linked(_apart(program, copy), executor, self.load, ArithmeticCode())
+        table = Table(_apart(program, copy), constant_address, ArithmeticCode())
+        run = Linked(table, executor, self.load)
         return run(list(map(copy, inputs)), sizes, times)
 
 

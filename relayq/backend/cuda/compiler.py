@@ -6,7 +6,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from relayq.backend import cache
+from relayq.backend import cache, sources
 from relayq.backend.cuda import toolkit
 from relayq.kernels import cuda
 from relayq.kernels.cuda.kernel import Code
@@ -46,7 +46,7 @@ def _compile(code: Code, architecture: Architecture) -> str:
 
 @functools.cache
 def _generator_digest() -> str:
-    digest = hashlib.sha256(f"{cache.generator_digest()} {toolkit.versions()}".encode())
+    digest = hashlib.sha256(f"{sources.generator_digest()} {toolkit.versions()}".encode())
     for path in (*sorted(Path(cuda.__path__[0]).glob("*.py")), Path(__file__)):
         digest.update(path.read_bytes())
     return digest.hexdigest()
