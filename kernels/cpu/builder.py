@@ -168,14 +168,10 @@ class Builder:
         with self.b.if_then(condition.raw):
             yield
 
-    def fail_unless(self, condition: Value) -> None:
-        """The kernel goes on, and reports its `failure` when it ends."""
-        self.status.value |= (~condition).cast("int64")
-
     @contextlib.contextmanager
     def provided(self, condition: Value) -> Iterator[None]:
-        """The same as `when`, for a condition without which the kernel fails."""
-        self.fail_unless(condition)
+        """The same as `when`, but without the condition the kernel reports its `failure`."""
+        self.status.value |= (~condition).cast("int64")
         with self.when(condition):
             yield
 

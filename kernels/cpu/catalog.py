@@ -9,6 +9,7 @@ from relayq.kernels.cpu.depthwise import Depthwise
 from relayq.kernels.cpu.elementwise import Elementwise
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Kernel
+from relayq.kernels.cpu.nonzero import NonZero
 from relayq.kernels.cpu.pool import Pool
 from relayq.kernels.cpu.recurrent import Recurrent
 from relayq.kernels.cpu.reduce import Reduce
@@ -18,6 +19,7 @@ from relayq.kernels.cpu.rows import Rowwise
 from relayq.kernels.cpu.scan import Scan
 from relayq.kernels.cpu.scatter import ScatterElements, ScatterSlices
 from relayq.kernels.cpu.search import Search
+from relayq.kernels.cpu.suppression import NonMaxSuppression
 from relayq.kernels.cpu.take import Take
 from relayq.kernels.cpu.top_k import TopK
 from relayq.kernels.cpu.winograd import Winograd
@@ -41,6 +43,8 @@ KERNELS: list[type[Kernel]] = [
     Scan,
     Search,
     TopK,
+    NonZero,
+    NonMaxSuppression,
     RoiAlign,
     Recurrent,
 ]

@@ -22,7 +22,6 @@ class SearchCode:
 
     def emit(self, v: Builder) -> None:
         piece, axis = v.arguments(Grid).piece(v), v.arguments(Axis)
-        v.fail_unless(axis.length > 0)
         for source, target in rows_of(v, piece):
             if self.along_rows:
                 v.store(target, self._along_row(v, source, axis.length))
@@ -62,7 +61,6 @@ class SearchCode:
 
 class Search(AlongAxis):
     ops = (indexing.argmax, indexing.argmin)
-    failure = "an empty axis has no largest or smallest value"
 
     def prepare(self) -> None:
         extreme = Reducer("max" if self.anchor.op is indexing.argmax else "min", self.dtype)

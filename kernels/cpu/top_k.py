@@ -30,13 +30,12 @@ class TopKCode:
         k = axis.result_length
         heap = Heap(v, v.arguments(Heaps).address + v.thread * (k * ENTRY_BYTES + CACHE_LINE))
         for source, target in rows_of(v, piece):
-            with v.provided(k <= axis.length), v.when(k > 0):
-                with v.loop(piece.first_column, piece.end_column) as column:
-                    self._select(v, heap, axis, source + column * bytes_of(self.dtype))
-                    with v.repeat(lambda: heap.size.value > 0):
-                        index = heap.pop().tie
-                        skip = column * WORD + heap.size.value * axis.result_stride
-                        v.store(target + skip, index)
+            with v.loop(piece.first_column, piece.end_column) as column:
+                self._select(v, heap, axis, source + column * bytes_of(self.dtype))
+                with v.repeat(lambda: heap.size.value > 0):
+                    index = heap.pop().tie
+                    skip = column * WORD + heap.size.value * axis.result_stride
+                    v.store(target + skip, index)
 
     def _select(self, v: Builder, heap: Heap, axis: Axis, source: Value) -> None:
         def keys(index: Value, lanes: int | None = None) -> Value:
@@ -61,7 +60,6 @@ class TopKCode:
 
 class TopK(AlongAxis):
     ops = (indexing.top_k,)
-    failure = "there are fewer values than k"
     column_unit = 1
 
     def prepare(self) -> None:

@@ -39,6 +39,12 @@ def _scattered(x: TensorType, places: Shape, updates: TensorType, combine: Any) 
     return x
 
 
+def _require_targets(sizes: Shape, places: Shape) -> None:
+    """No index is within an empty axis."""
+    some = dims.minimum(dims.product(places), 1)
+    require(all(dims.may_reach(size, some) for size in sizes), "an index is out of range")
+
+
 def _scatter_type(
     x: TensorType,
     indices: TensorType,
@@ -51,6 +57,7 @@ def _scatter_type(
     require_axes(x, axis)
     require_dtype(indices, "int32", "int64")
     require(indices.rank == x.rank, "the data and the indices must have the same rank")
+    _require_targets(x.shape, indices.shape)
     return _scattered(x, indices.shape, updates, combine)
 
 
@@ -61,6 +68,7 @@ def _scatter_nd_type(
     require_dtype(indices, "int32", "int64")
     (depth,) = fixed(indices.shape[-1:])
     require(0 < depth <= x.rank, f"{depth} indices do not address {x.rank} axes")
+    _require_targets(x.shape[:depth], indices.shape[:-1])
     return _scattered(x, indices.shape[:-1] + x.shape[depth:], updates, combine)
 
 
@@ -88,7 +96,9 @@ def _top_k(x: Array, *, k: int, axis: int, largest: bool) -> Array:
 
 def _search(name: str, find: Callable[..., Any]) -> Op:
     def infer(x: TensorType, *, axis: int) -> TensorType:
-        return _resized(x, axis, 1)
+        result = _resized(x, axis, 1)
+        require(dims.may_reach(x.shape[axis], 1), "an empty axis has no largest or smallest value")
+        return result
 
     return Op(name, infer, lambda x, *, axis: find(x, axis, keepdims=True), permute=permute_axis)
 

@@ -52,11 +52,10 @@ def test_a_search_among_channels_reads_them_where_they_lie(target):
     assert kernels[-2:] == ["pool float32", "argmax float32"]
 
 
-@pytest.mark.parametrize("shape", [(3, 0), (3, 0, 2)])
-def test_a_search_of_nothing_is_an_error(target, shape):
-    model = relayq.build(module_of(indexing.argmax(var("x", shape), axis=1)), target=target)
+def test_a_search_of_nothing_is_an_error(target):
+    model = relayq.build(module_of(indexing.argmax(var("x", (3, "n")), axis=1)), target=target)
     with pytest.raises(relayq.Error, match="an empty axis has no largest"):
-        model(np.zeros(shape, np.float32))
+        model(np.zeros((3, 0), np.float32))
 
 
 @pytest.mark.parametrize(
