@@ -37,7 +37,8 @@ class Lists(NamedTuple):
     address: Pointer  # each list is its length, then `room` places
 
     def at(self, number: Value) -> Value:
-        return number * (self.room + 1) * WORD + self.address
+        address: Value = self.address + number * (self.room + 1) * WORD
+        return address
 
 
 class Array3(NamedTuple):
