@@ -2,6 +2,7 @@
 
 from relayq.passes.lowering.assignments import LowerAssignments
 from relayq.passes.lowering.fuse import FuseOps
+from relayq.passes.lowering.heads import GroupQueries
 from relayq.passes.lowering.layout import ConvertLayout, PadNarrowInputs
 from relayq.passes.lowering.rescales import LowerRescales
 from relayq.passes.lowering.rows import ComputeUsedRows
@@ -10,6 +11,7 @@ __all__ = [
     "ComputeUsedRows",
     "ConvertLayout",
     "FuseOps",
+    "GroupQueries",
     "LowerAssignments",
     "LowerRescales",
     "PadNarrowInputs",

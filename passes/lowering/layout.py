@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from relayq import ops
-from relayq.ir import ITEM, Function, Fusion, Node, Permutation, Uses, dims, rule, transform
+from relayq.ir import ITEM, VAR, Function, Fusion, Node, Permutation, Uses, dims, rule, transform
 from relayq.ops import qnn
 from relayq.ops.movement import inverse, permuted
 from relayq.ops.reductions import are_neighbours
@@ -49,6 +49,8 @@ class ConvertLayout(FunctionPass):
                 return node.inputs[0].inputs[0]
             if node.op is ops.reshape and (swapped := _reshape_first(node)):
                 return transposed(*swapped)
+            if _extends_an_input(old, function):
+                return node
             data = node.inputs[: node.op.data_inputs]
             if _is_anchored(node, [x for x in data if x in anchored]):
                 anchored.add(node)
@@ -61,6 +63,12 @@ class ConvertLayout(FunctionPass):
             return node
 
         return transform(function, visit)
+
+
+def _extends_an_input(node: Node, function: Function) -> bool:
+    """A cache keeps its order, so that a stream can append to it in place."""
+    is_join = node.op is ops.concatenate and node.inputs[0].op is VAR
+    return is_join and node in function.outputs
 
 
 def _is_anchored(node: Node, anchored_inputs: Sequence[Node]) -> bool:

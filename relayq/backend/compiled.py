@@ -29,6 +29,7 @@ from relayq.passes.lowering import (
     ComputeUsedRows,
     ConvertLayout,
     FuseOps,
+    GroupQueries,
     LowerAssignments,
     LowerRescales,
 )
@@ -49,6 +50,7 @@ def lower(function: Function, device: Device) -> Function:
         LowerAssignments(),
         LowerRescales(),
         ComputeUsedRows(),
+        GroupQueries(),
         ConvertLayout(),
         *device.layout_passes,
         FoldConstant(),
