@@ -35,7 +35,7 @@ def runs_natively(node: Node, device: Device, fixed: Set[str] = frozenset()) -> 
     if node.op is ITEM:
         return runs_natively(node.inputs[0], device, fixed)
     if node.op in CONTROL:
-        inner = (x for body in bodies_of(node) for x in work_of(body, fixed))
+        inner = (x for body in bodies_of(node) for x in work_of(body, fixed) if x.op is not ITEM)
         return device.has_control and all(runs_natively(x, device, fixed) for x in inner)
     return node.op in (*VIEWS, *JOINS, *COUNTS) or device.kernel_for(node) is not None
 
