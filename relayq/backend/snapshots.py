@@ -7,7 +7,6 @@ packed weights are a file of their own, which is mapped. `snapshot_writer.py` ma
 from __future__ import annotations
 
 import pickle
-import sys
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from relayq.runtime.limits import usable_memory
 from relayq.runtime.table import Table
 
 # What a user's operator means is in no file that a key could cover.
-_OWN_OPERATORS = frozenset(operators())
+OWN_OPERATORS = frozenset(operators())
 _files: weakref.WeakKeyDictionary[Function, bytes] = weakref.WeakKeyDictionary()
 
 
@@ -42,7 +41,7 @@ def source_of(function: Function, *changes: Any) -> Hashable | None:
 
 def _has_own_operators(function: Function) -> bool:
     bodies = (x for node in function.nodes for x in node.attrs.values() if isinstance(x, Function))
-    is_own = _OWN_OPERATORS.issuperset(node.op for node in function.nodes)
+    is_own = OWN_OPERATORS.issuperset(node.op for node in function.nodes)
     return is_own and all(map(_has_own_operators, bodies))
 
 
@@ -54,9 +53,8 @@ class Snapshot(NamedTuple):
 
     @staticmethod
     def of(source: Hashable, target: str, threads: int) -> Snapshot:
-        software = sources.BUILD_DIGEST, sys.version, np.__version__
         machine = target, sorted(host_features())
-        return Snapshot(cache.entry_name("model", source, software, machine), threads)
+        return Snapshot(cache.entry_name("model", source, sources.BUILD_DIGEST, machine), threads)
 
     @property
     def name(self) -> str:

@@ -10,13 +10,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import llvmlite
+import numpy as np
 
 from relayq import passes
 from relayq.kernels import common, cpu
 
 _PACKAGE = Path(__file__).parents[1]
-_GENERATORS = (_PACKAGE / "ir", _PACKAGE / "ops", *common.__path__, *cpu.__path__)
-_BUILDERS = (*(_PACKAGE / name for name in ("backend", "runtime", "storage")), *passes.__path__)
+_GENERATORS = [_PACKAGE / "ir", _PACKAGE / "ops", *map(Path, [*common.__path__, *cpu.__path__])]
+_BUILDERS = [
+    _PACKAGE / "backend",
+    _PACKAGE / "runtime",
+    _PACKAGE / "storage",
+    Path(passes.__path__[0]),
+]
 
 
 def generator_sources() -> list[str | Path]:
@@ -40,10 +46,15 @@ def generator_digest() -> str:
 
 def are_unchanged() -> bool:
     """Since relayq was imported. The compiler is imported later, and only if it is needed."""
-    return _digest(build_sources()) == BUILD_DIGEST
+    return _build_digest() == BUILD_DIGEST
 
 
-def _files_in(folders: Iterable[str | Path]) -> list[str]:
+def _build_digest() -> str:
+    """NumPy folds constants, and pickles hold its arrays and Python's objects."""
+    return f"{_digest(build_sources())} {np.__version__} {sys.version}"
+
+
+def _files_in(folders: Iterable[Path]) -> list[str]:
     listings = (listing for folder in folders for listing in sorted(os.walk(folder)))
     return [
         os.path.join(folder, name)
@@ -66,4 +77,4 @@ def _digest(files: Iterable[str | Path]) -> str:
     return digest.hexdigest()
 
 
-BUILD_DIGEST = _digest(build_sources())
+BUILD_DIGEST = _build_digest()

@@ -9,7 +9,7 @@ from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
 from relayq.runtime.files import PathLike, atomic_write, quoted, read_bytes
 from relayq.runtime.system import IMPORTING
-from relayq.storage import container
+from relayq.storage import container, parsed
 from relayq.storage.checks import require_storable
 
 __all__ = ["load", "save"]
@@ -27,15 +27,25 @@ def load(path: PathLike) -> IRModule:
     # Not mapped: whoever changed the file would change the module, or crash the process.
     contents = read_bytes(path, "the model")
     try:
-        with container.checked(contents):
-            text, arrays, version = container.read(contents)
-            saved = require_storable(parse_with_arrays(text, arrays))
-        mod = _migrated(saved, version)
+        mod = _migrated(*_read(contents))
     except Error as problem:
         raise Error(f"cannot load the model {quoted(path)}: {problem}") from None
     if "main" in mod.functions:
         note_file(mod.main, container.digest_of(contents))
     return mod
+
+
+def _read(contents: bytes) -> tuple[IRModule, int]:
+    digest = container.digest_of(contents)
+    with container.checked(contents):
+        text, arrays, version = container.read(contents)
+        is_long = len(text) >= parsed.LEAST_CHARACTERS
+        if is_long and (mod := parsed.recall(digest, arrays)):
+            return mod, version
+        mod = require_storable(parse_with_arrays(text, arrays))
+    if is_long:  # only now is the digest known to be this file's
+        parsed.keep(digest, arrays, mod)
+    return mod, version
 
 
 def _migrated(saved: IRModule, version: int) -> IRModule:

@@ -10,6 +10,7 @@ import pytest
 import relayq
 from relayq.backend import batches, building, cache, sources
 from relayq.runtime import system
+from relayq.storage import parsed
 from support.files import digits_data, quantized_digits
 from support.project import run_python
 from support.systems import on_posix
@@ -23,6 +24,7 @@ def @main(%x: float32[n, a], %y: float32[n, b], %i: int64[k]) {
 """
 OWN_OPERATOR = """
 import sys, relayq
+relayq.storage.parsed.LEAST_CHARACTERS = 0
 scale = relayq.extend.elementwise("scale", lambda m, x: x * float(sys.argv[2]), lambda x: x)
 relayq.save(relayq.IRModule.from_expr(scale(relayq.var("x", shape=(1,)))), sys.argv[1])
 print(relayq.build(relayq.load(sys.argv[1]))([1]).item())
@@ -208,6 +210,29 @@ def test_weights_stay_within_the_limit_and_leave_room_for_kernels(start, monkeyp
     assert start.is_restored()
     assert len(list(start.cache.glob("*.weights"))) == 1
     assert cache.read(kernel)
+
+
+def test_a_long_graph_is_parsed_once_and_its_file_is_checked_every_time(start, digits, monkeypatch):
+    monkeypatch.setattr(parsed, "LEAST_CHARACTERS", 0)
+    contents = start.save(digits).file.read_bytes()
+    first = relayq.load(start.file)
+    monkeypatch.delattr(relayq.storage, "parse_with_arrays")
+    second = relayq.load(start.file)
+    assert str(second) == str(first) == str(digits)
+    assert not any(node.value.flags.writeable for node in second.main.nodes if node.is_const)
+    start.file.write_bytes(contents[:-40] + bytes([contents[-40] ^ 1]) + contents[-39:])
+    with pytest.raises(relayq.Error, match="checksum"):
+        relayq.load(start.file)
+
+
+def test_a_file_that_claims_anothers_digest_leaves_nothing_under_it(start, monkeypatch):
+    monkeypatch.setattr(parsed, "LEAST_CHARACTERS", 0)
+    honest, other = (start.save(SCALED.format(n)).file.read_bytes() for n in (2, 3))
+    start.file.write_bytes(other[:-32] + honest[-32:])
+    with pytest.raises(relayq.Error, match="checksum"):
+        start()
+    start.file.write_bytes(honest)
+    assert start()(ONES)[0, 0] == 2
 
 
 def test_a_file_is_checked_even_where_no_thread_can_start(start, digits, monkeypatch):
