@@ -31,12 +31,12 @@ T = TypeVar("T")
 
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _NUMBER = r"\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
-_TOKEN = re.compile(
+_TOKEN = (
     r"\s*+(?:#[^\n]*+\s*+)*+"
     rf"([][(),:=]|[%@](?:{PLAIN_NAME}|\d+|{_STRING})(?:~\d+)?|\$\d+"
     rf"|{_STRING}|{_NUMBER}|{PLAIN_NAME}|\S|\Z)"
 )
-_DATA = re.compile(r"\$\d*\s*[=#]")  # a quick test for what may start a data section
+_DATA = r"\$\d*\s*[=#]"  # a quick test for what may start a data section
 _LITERALS = {"True": True, "False": False, "None": None, "inf": np.inf, "nan": np.nan}
 _SCALAR = "|".join([_NUMBER, *_LITERALS])
 _END = "the end of the text"
@@ -76,7 +76,7 @@ def _unquoted(string: str) -> str:
 class _Parser:
     def __init__(self, text: str, arrays: Sequence[Array]) -> None:
         self._text = text
-        self._tokens: list[str] = [*filter(None, _TOKEN.findall(text)), _END]
+        self._tokens: list[str] = [*filter(None, re.findall(_TOKEN, text)), _END]
         self._position = 0
         self._large: dict[str, Array] = {f"${i}": freeze(x) for i, x in enumerate(arrays)}
         self._scope: dict[str, Node] = {}
@@ -85,7 +85,7 @@ class _Parser:
 
     @property
     def line(self) -> int:
-        starts = (match.start(1) for match in _TOKEN.finditer(self._text) if match[1])
+        starts = (match.start(1) for match in re.finditer(_TOKEN, self._text) if match[1])
         last = max(itertools.islice(starts, max(self._position, 1)), default=0)
         return self._text.count("\n", 0, last) + 1
 
@@ -109,7 +109,7 @@ class _Parser:
 
     def _read_data_section(self) -> None:
         """Large constants come last, and are needed first."""
-        if not _DATA.search(self._text):
+        if not re.search(_DATA, self._text):
             return
         pairs = enumerate(itertools.pairwise(self._tokens))
         start = next((i for i, (a, b) in pairs if b == "=" and a[0] == "$"), len(self._tokens) - 1)
