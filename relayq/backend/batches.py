@@ -32,6 +32,7 @@ class InParts:
     """`measure` gives None unless dividing a batch is proved to change no result."""
 
     is_native = True
+    _most_whole = 0  # the elements of the largest input that needed no parts
 
     def __init__(
         self, run: Runnable, measure: Callable[[], Footprint | None], threads: int
@@ -67,7 +68,8 @@ class InParts:
 
     def _share(self, arrays: Sequence[Array]) -> int:
         """The samples in each part."""
-        if self._footprint is None:
+        elements = sum(x.size for x in arrays)
+        if elements <= self._most_whole or self._footprint is None:
             return len(arrays[0])
         inputs, most, weights = self._footprint
         budget = max(PART_BYTES * self._threads, weights // _WEIGHT_SHARE)
@@ -75,6 +77,7 @@ class InParts:
         bind_sizes(inputs, arrays, sizes)
         largest = int(evaluate(most, Values(sizes, default=0)))
         parts = max(-(-largest // budget), 1)
+        self._most_whole = elements if parts == 1 else self._most_whole
         return -(-len(arrays[0]) // parts)
 
 

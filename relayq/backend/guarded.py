@@ -14,6 +14,7 @@ from relayq.ir.function import FALLBACK, STATE
 from relayq.passes.batching import find_batch
 from relayq.passes.quantization.bounds import bounds_of, with_range_check
 from relayq.runtime.executor import StepTime
+from relayq.runtime.growing import Growing
 
 
 def compile_module(mod: IRModule, target: str, threads: int | None) -> Runnable:
@@ -52,7 +53,8 @@ class _Guarded:
             run = compile_function(self._function, *self._options)
             self._fallback = run, find_batch(self._function).leads_outputs
         run, has_rows = self._fallback
-        results = run(list(map(np.asarray, arrays)), times=times)
+        # A cache that was extended in place holds the integer results now.
+        results = run([np.asarray(x) if isinstance(x, Growing) else x for x in arrays], times=times)
         ordinary = broken.ravel() == 0
         if has_rows and ordinary.any():  # a sample's result does not depend on its batch
             for result, output in zip(results, outputs, strict=True):

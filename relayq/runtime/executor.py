@@ -104,6 +104,7 @@ class Linked:
         self._dtypes = [np.dtype(output.dtype) for output in program.outputs]
         self._late = [index for index, output in outputs if output.is_late]
         self._extended = {index: x.extends for index, x in outputs if x.extends is not None}
+        self._capacities = [(index, capacity_of(index)) for index in self._extended.values()]
         self._is_plain = not (self._late or self._extended)
         self._arena = table.region(Storage.ARENA, 0)
 
@@ -146,9 +147,8 @@ class Linked:
             return arrays
         frame.key, table, known = None, self._table, dict(sizes or {})
         self._bind_shapes(arrays, known)
-        known.update(
-            {capacity_of(index): arrays[index].capacity for index in self._extended.values()}
-        )
+        for index, name in self._capacities:
+            known[name] = arrays[index].capacity
         for name in self.program.sizes:
             frame.words[table.variables[name].word] = known[name]
         self._run(frame, 0, 1, None)
