@@ -6,6 +6,7 @@ their name. A cache that is damaged, full or read-only costs time and nothing el
 
 import contextlib
 import hashlib
+import io
 import mmap
 import os
 import re
@@ -14,12 +15,17 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+
+import numpy as np
 
 from relayq.errors import Error
+from relayq.ir import Array
 from relayq.runtime import system
+from relayq.runtime.program import aligned_bytes
 
 DEFAULT_LIMIT_MB = 128
+# A mapping holds a file open, and a process may have thousands of small models.
+LEAST_MAPPED_BYTES = 1 << 20
 # Held around Numba and LLVM, whose own locks would not survive `fork`.
 COMPILING = system.lock_that_delays_fork()
 
@@ -59,12 +65,15 @@ def write(name: str, entry: bytes) -> None:
     _write(name, [entry, _digest(name, entry)])
 
 
-def map_weights(name: str) -> mmap.mmap | None:
-    """Pages that processes share. Files here are replaced or deleted, and never changed."""
-    with contextlib.suppress(OSError, ValueError), _opened(name) as stream:  # it may be empty
-        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        if name.endswith(_weights_suffix([memoryview(pages)])):
-            return pages
+def read_weights(name: str) -> Array | None:
+    """Large ones are mapped, and so shared. Files here are replaced, and never changed."""
+    with contextlib.suppress(OSError, ValueError), _opened(name) as stream:
+        if (size := os.fstat(stream.fileno()).st_size) < LEAST_MAPPED_BYTES:
+            stream.readinto((weights := aligned_bytes(size)).data)
+        else:
+            weights = np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), "u1")
+        if name.endswith(_weights_suffix([weights.data])):
+            return weights
     return None
 
 
@@ -73,7 +82,7 @@ def write_weights(stem: str, parts: Sequence[memoryview]) -> str | None:
     if sum(part.nbytes for part in parts) > _WEIGHTS_SHARE * _limit_bytes():
         return None
     name = stem + _weights_suffix(parts)
-    return name if map_weights(name) or _write(name, parts) else None
+    return name if read_weights(name) is not None or _write(name, parts) else None
 
 
 def _weights_suffix(parts: Sequence[memoryview]) -> str:
@@ -96,7 +105,7 @@ def _digest(name: str, entry: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def _opened(name: str) -> Iterator[BinaryIO]:
+def _opened(name: str) -> Iterator[io.BufferedReader]:
     _limit_bytes()  # a bad setting is an error whatever the cache holds
     with open(path := system.cache_folder() / name, "rb") as stream:
         if not _is_trusted(os.fstat(stream.fileno())):

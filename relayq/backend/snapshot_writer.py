@@ -42,9 +42,9 @@ class _Weights:
     """A program's constants in order of use, as the parts of a file. None is copied."""
 
     def __init__(self, region: int) -> None:
-        self.parts = [memoryview(bytes(ALIGNMENT))]  # an empty file cannot be mapped
+        self.parts: list[memoryview] = []
         self._words: dict[tuple[int, int], int] = {}
-        self._end = address_word(region, ALIGNMENT)
+        self._end = address_word(region)
 
     def place(self, buffer: Buffer) -> int:
         data = buffer.data

@@ -86,7 +86,7 @@ class Restored:
         weights_name: str,
         threads: int,
     ) -> None:
-        if (pages := cache.map_weights(weights_name)) is None:
+        if (weights := cache.read_weights(weights_name)) is None:
             raise _NoWeights
         with cache.COMPILING:
             for symbol, image in objects.items():
@@ -94,7 +94,7 @@ class Restored:
                     loader.load(symbol, image)
         step_loop, worker_loop = map(loader.address_of, loops)
         executor = Executor(step_loop, worker_loop, threads)
-        self._run = Linked(table, executor, loader.address_of, np.frombuffer(pages, np.uint8))
+        self._run = Linked(table, executor, loader.address_of, weights)
         self._dtypes = [np.dtype(kind.dtype) for kind in table.program.inputs]
 
     def __call__(

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import relayq
 from relayq.backend import batches, building, cache, sources
 from relayq.runtime import system
 from relayq.storage import parsed
+from support import REPOSITORY
 from support.files import digits_data, quantized_digits
 from support.project import run_python
 from support.systems import on_posix
@@ -150,6 +152,24 @@ def test_another_version_of_relayq_builds_anew(start, monkeypatch):
     assert [start.is_restored(), start.is_restored()] == [False, False]
 
 
+def test_a_model_without_constants_is_restored(start):
+    start.save("def @main(%x: float32[n, 3]) { return negative(%x) }")()
+    assert (start()(ONES)[0, 0], start.builds) == (-1, 1)
+
+
+def test_the_key_covers_all_that_loading_and_building_import():
+    listing = """
+import sys, types
+sys.modules["relayq"] = package = types.ModuleType("relayq")  # without all that it imports
+package.__path__ = ["relayq"]
+import relayq.backend.building, relayq.backend.guarded, relayq.storage.migrations
+print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq.")), sep="\\n")
+"""
+    imported = {(REPOSITORY / line).resolve() for line in run_python("-c", listing).splitlines()}
+    left_out = imported - {Path(path).resolve() for path in sources.build_sources()}
+    assert left_out == {REPOSITORY / "relayq" / x for x in ("errors.py", "kernels/__init__.py")}
+
+
 def test_a_users_operator_is_never_taken_from_a_snapshot(tmp_path):
     printed = [run_python("-c", OWN_OPERATOR, tmp_path / "model.rq", n).strip() for n in (2, 3)]
     assert printed == ["2.0", "3.0"]
@@ -165,10 +185,12 @@ def test_only_a_files_own_function_is_kept(start):
 @pytest.mark.parametrize("suffix", ["program", "weights"])
 @pytest.mark.parametrize(
     "damage",
-    [lambda x: b"", lambda x: x[:-1], lambda x: x[:66] + bytes([x[66] ^ 1]) + x[67:], None],
+    [lambda x: b"", lambda x: x[:-1], lambda x: x[:3] + bytes([x[3] ^ 1]) + x[4:], None],
     ids=["empty", "cut", "flipped", "deleted"],
 )
-def test_damage_costs_one_build(start, suffix, damage):
+@pytest.mark.parametrize("least_mapped", [0, 1 << 20])
+def test_damage_costs_one_build(start, monkeypatch, suffix, damage, least_mapped):
+    monkeypatch.setattr(cache, "LEAST_MAPPED_BYTES", least_mapped)
     start.save(SCALED.format(2))()
     [path] = start.cache.glob(f"*.{suffix}")
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
@@ -184,7 +206,8 @@ def test_what_others_could_have_written_is_not_used(start, suffix):
     assert [start.is_restored(), start.is_restored()] == [False, True]
 
 
-def test_a_restored_model_outlives_the_cache(start):
+def test_mapped_weights_outlive_the_cache(start, monkeypatch):
+    monkeypatch.setattr(cache, "LEAST_MAPPED_BYTES", 0)
     start.save(SCALED.format(2))()
     model = start()
     shutil.rmtree(start.cache, ignore_errors=True)  # Windows deletes no file that is mapped
