@@ -14,36 +14,36 @@ SHAPES = [(1,), (3, 21, 1, 8), (2, 37, 45), (5, 203, 1), (900, 70)]
 COMBINATIONS = [None, "add", "mul", "max", "min"]
 
 
-def with_ties(rng, shape, dtype):
+def with_ties(rng, shape, kind):
     """Few different values, with a type's oddest among them."""
-    if dtype == "bool":
+    if kind == "bool":
         return rng.random(shape) < 0.1
-    if np.dtype(dtype).kind == "f":
+    if np.dtype(kind).kind == "f":
         rare = [np.nan, -np.nan, np.inf, -np.inf]
     else:
-        rare = [np.iinfo(dtype).min, np.iinfo(dtype).max]
-    common = np.array([0.0, -0.0, 1, 2, -1, -2]).astype("int8" if "int" in dtype else dtype)
-    odd = rng.choice(np.array(rare, dtype), shape)
-    return np.where(rng.random(shape) < 0.02, odd, rng.choice(common, shape).astype(dtype))
+        rare = [np.iinfo(kind).min, np.iinfo(kind).max]
+    common = np.array([0.0, -0.0, 1, 2, -1, -2]).astype("int8" if "int" in kind else kind)
+    odd = rng.choice(np.array(rare, kind), shape)
+    return np.where(rng.random(shape) < 0.02, odd, rng.choice(common, shape).astype(kind))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+@pytest.mark.parametrize("kind", ["float32", "int64", "uint8"])
 @pytest.mark.parametrize("shape", [*SHAPES, (3, 0, 2)])
-def test_running_totals(target, shape, dtype):
-    rng, x = np.random.default_rng(0), var("x", shape, dtype)
+def test_running_totals(target, shape, kind):
+    rng, x = np.random.default_rng(0), var("x", shape, kind)
     totals = [op(x, axis=a) for op in (indexing.cumsum, indexing.cumprod) for a in range(x.rank)]
     # A product of odd numbers never wraps to 0.
-    feed = {} if dtype == "float32" else {"x": draw(rng, shape, dtype) | 1}
+    feed = {} if kind == "float32" else {"x": draw(rng, shape, kind) | 1}
     check(totals, rng, target, feed, tolerance=0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
+@pytest.mark.parametrize("kind", ["float32", "int64", "bool"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_searches_find_the_first_of_equals_or_the_first_nan(target, shape, dtype):
-    rng, x, y = np.random.default_rng(0), var("x", shape, dtype), var("y", shape, dtype)
+def test_searches_find_the_first_of_equals_or_the_first_nan(target, shape, kind):
+    rng, x, y = np.random.default_rng(0), var("x", shape, kind), var("y", shape, kind)
     searches = (indexing.argmax, indexing.argmin)
     outputs = [op(z, axis=a) for op in searches for a in range(x.rank) for z in (x, y)]
-    check(outputs, rng, target, {"x": with_ties(rng, shape, dtype)})
+    check(outputs, rng, target, {"x": with_ties(rng, shape, kind)})
 
 
 def test_a_search_among_channels_reads_them_where_they_lie(target):
@@ -59,18 +59,18 @@ def test_a_search_of_nothing_is_an_error(target):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "largest"),
+    ("kind", "largest"),
     [("float32", True), ("float32", False), ("float64", True), ("int64", False), ("uint8", True)],
 )
 @pytest.mark.parametrize("shape", SHAPES)
-def test_top_k_puts_the_first_of_equals_first_and_nan_last(target, shape, dtype, largest):
-    rng, x, y = np.random.default_rng(0), var("x", shape, dtype), var("y", shape, dtype)
+def test_top_k_puts_the_first_of_equals_first_and_nan_last(target, shape, kind, largest):
+    rng, x, y = np.random.default_rng(0), var("x", shape, kind), var("y", shape, kind)
     outputs = [
         indexing.top_k(z, k=k, axis=axis, largest=largest)
         for axis, size in enumerate(shape)
         for k, z in [(1, x), (size // 5, x), (size, x), (size // 3, y)]
     ]
-    check(outputs, rng, target, {"x": with_ties(rng, shape, dtype)})
+    check(outputs, rng, target, {"x": with_ties(rng, shape, kind)})
 
 
 def test_gathers_of_elements_and_of_slices(target):
@@ -125,13 +125,13 @@ def test_scatters_of_slices_that_meet(target, shape, places, combine):
     check(outputs, rng, target, {"i": rng.integers(-sizes, sizes, places)}, tolerance=0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
-def test_scatters_combine_as_numpy_does(target, dtype):
+@pytest.mark.parametrize("kind", ["float32", "int64", "bool"])
+def test_scatters_combine_as_numpy_does(target, kind):
     rng = np.random.default_rng(0)
-    x, updates = var("x", (9, 41), dtype), var("updates", (20, 41), dtype)
+    x, updates = var("x", (9, 41), kind), var("updates", (20, 41), kind)
     indices = var("i", (20, 1), "int64")
     outputs = [indexing.scatter_nd(x, indices, updates, combine=how) for how in COMBINATIONS]
-    feed = {p.name: with_ties(rng, p.shape, dtype) for p in (x, updates)}
+    feed = {p.name: with_ties(rng, p.shape, kind) for p in (x, updates)}
     check(outputs, rng, target, {**feed, "i": rng.integers(0, 9, (20, 1))}, tolerance=0)
 
 
