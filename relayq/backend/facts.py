@@ -29,7 +29,7 @@ from relayq.ops.fusion import fused, fused_quantize_rows
 from relayq.runtime import expressions
 from relayq.runtime.expressions import Number
 from relayq.runtime.limits import require_memory, usable_memory
-from relayq.runtime.program import Block, Guard, no_more_to_say
+from relayq.runtime.program import Block, Guard, MemoryLimit, no_more_to_say
 from relayq.runtime.views import View
 
 
@@ -105,13 +105,13 @@ class Facts:
             if is_equation and (solution := dims.solve(cases[0][0])):
                 self.equate(*solution)
 
-    def guard(self, condition: Number, need: Need, block: Block) -> None:
+    def guard(self, condition: Number, need: Need, block: Block, kind: type[Guard] = Guard) -> None:
         """One that can never hold ends the block: its sizes are not fit to plan with."""
         if condition == 1 or (condition != 0 and condition in self._met):
             return
         self._met.add(condition)
         explain = functools.partial(_explain, need.explain, frozenset(self.known), self.given)
-        block.append(Guard(condition, need.problem, explain))
+        block.append(kind(condition, need.problem, explain))
         if condition == 0:
             raise Error(need.problem)
 
@@ -123,7 +123,7 @@ class Facts:
                 nbytes = nbytes_of(self.spelled(kind.shape), kind.dtype)
                 what = f"the tensor {node.label!r}"
                 need = Need((), f"{what} is too large", functools.partial(_measure, kind, what))
-                self.guard(expressions.at_most(nbytes, limit), need, block)
+                self.guard(expressions.at_most(nbytes, limit), need, block, MemoryLimit)
 
     def match(
         self, types: Sequence[TensorType], shapes: Sequence[Shape], free: set[str], block: Block

@@ -78,6 +78,10 @@ class Guard:
         return Error(self.problem)
 
 
+class MemoryLimit(Guard):
+    """It comes from the machine that planned the program, and says nothing of the model."""
+
+
 @dataclass(eq=False)
 class Reserve:
     """From here on, an arena or an output needs so much room. Its contents stay."""
