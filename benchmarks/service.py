@@ -22,7 +22,8 @@ from benchmarks.first_result import resident_mb
 from benchmarks.workloads import Array, Feed
 from relayq.backend.memory import lives_of, most_bytes_alive
 from relayq.backend.targets import instruction_set
-from relayq.export.bundle.planning import bind_shapes, plan
+from relayq.export.bundle.planning import plan
+from relayq.export.bundle.sizes import choose_sizes
 from relayq.runtime.expressions import fixed_number
 from relayq.runtime.limits import usable_cores
 from relayq.runtime.program import Program, round_up
@@ -125,8 +126,8 @@ def _busy_processes(count: int) -> Iterator[None]:
 
 
 def program_for(mod: relayq.IRModule, feed: Feed, threads: int = 2) -> Program:
-    sizes = bind_shapes(mod.main, {name: array.shape for name, array in feed.items()})
-    return plan(mod.main, sizes, instruction_set("cpu"), threads).program
+    sizes = choose_sizes(mod.main, {name: array.shape for name, array in feed.items()})
+    return plan(mod.main, sizes, instruction_set("cpu"), threads).run.program
 
 
 def arena_rows(model: Contenders, rounds: int) -> Iterator[list[str]]:

@@ -55,7 +55,10 @@ def _execute(
         return v.load(v.address(a), "bool").cast("int64")
     if isinstance(code, Opcode):
         return v.load(v.address(a)) if code is Opcode.LOAD_WORD else a
-    b = register(fields[1])
+    return operate(v, code, a, *map(register, fields[1 : 3 if code is Operation.WHERE else 2]))
+
+
+def operate(v: Builder, operation: Operation, a: Value, b: Value, *rest: Value) -> Value:
     meanings: dict[Operation, Callable[[], Value]] = {
         Operation.ADD: lambda: _checked(v, v.b.sadd_with_overflow, a, b),
         Operation.SUBTRACT: lambda: _checked(v, v.b.ssub_with_overflow, a, b),
@@ -66,9 +69,9 @@ def _execute(
         Operation.LESS: lambda: (a < b).cast("int64"),
         Operation.EQUAL: lambda: a.equals(b).cast("int64"),
         Operation.AND: lambda: a & b,
-        Operation.WHERE: lambda: a.equals(0).select(register(fields[2]), b),
+        Operation.WHERE: lambda: a.equals(0).select(rest[0], b),
     }
-    return meanings[code]()
+    return meanings[operation]()
 
 
 def _checked(v: Builder, instruction: Callable[..., object], a: Value, b: Value) -> Value:

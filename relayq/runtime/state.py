@@ -97,7 +97,7 @@ class State:
         self._in_order = _picker(np.argsort(others + fed).tolist())
         self.without_state = _picker([n for n in range(len(function.outputs)) if n not in feeding])
         self.next_state = _picker(feeding)
-        self._appended = [
+        self.appended_axes = [
             _appended_axis(*both) for both in zip(self._params, self._results, strict=True)
         ]
         self._ties = self._find_ties(others)
@@ -120,7 +120,7 @@ class State:
         shapes = {param: given[param.label].shape for param in self._params if param.label in given}
         shapes.update(zip(self.chunk.params, (x.shape for x in chunk or ()), strict=False))
         batch = next((x.shape[0] for x in chunk or () if x.shape), 1)
-        sizes, state = self._first_sizes(shapes, batch), []
+        sizes, state = self.first_sizes(shapes, batch), []
         for param, zero in zip(self._params, self._zeros, strict=True):
             if param.label in given:
                 state.append(given[param.label].copy())
@@ -137,7 +137,7 @@ class State:
         """The state, with room after each tensor that the function appends to."""
         return [
             x if axis is None or type(x) is Growing else Growing.of(x, axis, x.shape[axis])
-            for x, axis in zip(state, self._appended, strict=True)
+            for x, axis in zip(state, self.appended_axes, strict=True)
         ]
 
     def joined(self, chunk: Sequence[Array], state: Sequence[Array]) -> Sequence[Array]:
@@ -154,7 +154,8 @@ class State:
         except Error as problem:
             raise Error(f"the state so far does not fit this call: {problem}") from None
 
-    def _first_sizes(self, shapes: Mapping[Node, Sequence[int]], batch: int) -> dict[str, int]:
+    def first_sizes(self, shapes: Mapping[Node, Sequence[Dim]], batch: Dim) -> dict[str, Dim]:
+        """The value of each symbol in a first call, given the shapes of some inputs."""
         sizes = {
             name: size
             for param, shape in shapes.items()
@@ -167,11 +168,11 @@ class State:
             for axis, (old, new) in enumerate(zip(param.shape, result.shape, strict=True))
             if (name := _name(old)) and name not in sizes
         ]
-        found = {name: 0 for name, _, grows in axes if grows}
+        found: dict[str, Dim] = {name: 0 for name, _, grows in axes if grows}
         for name, new, _ in axes:
             rest = dims.substitute(new, {name: 1})  # where it broadcasts, the other size decides
             if _name(new) != name and dims.symbols(rest) <= sizes.keys():
-                found.setdefault(name, _at_ones(rest, sizes))
+                found.setdefault(name, dims.substitute(rest, sizes))
         return {name: batch for name, _, _ in axes} | found | sizes
 
     def _find_ties(self, others: Sequence[int]) -> list[tuple[int, int, int | None, int]]:
@@ -228,7 +229,7 @@ def _name(dim: Dim) -> str | None:
     return dim.name if isinstance(dim, Symbolic) else None
 
 
-def _at_ones(dim: Dim, sizes: Mapping[str, int]) -> int:
+def _at_ones(dim: Dim, sizes: Mapping[str, Dim]) -> int:
     """Its value if each symbol that `sizes` lacks is 1."""
     return fixed([dims.substitute(dim, {**dict.fromkeys(dims.symbols(dim), 1), **sizes})])[0]
 

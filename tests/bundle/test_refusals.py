@@ -29,15 +29,6 @@ def test_operators_without_kernels_are_named(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_size_that_the_data_decides_is_traced_to_its_operator(tmp_path):
-    mod = relayq.parse("""def @main(%x: float32[4]) {
-        %found = nonzero(%x, count=<m>)
-        return cumsum(%found, axis=1)
-    }""")
-    with pytest.raises(relayq.Error, match=r"decides a size in nonzero at 'found'; .* relayq.cut"):
-        to_bundle(mod, tmp_path)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -180,14 +180,13 @@ def test_the_outputs_of_one_half_are_the_data_of_the_other(cli, digits):
 
 @pytest.mark.parametrize("shape", ["2,3", "middle=2,3"])
 @on_linux
-def test_the_part_between_operators_that_have_no_kernel_is_bundled(cli, shape):
+def test_the_part_between_two_cuts_is_bundled(cli, shape):
     text = """g (float[n, 3] x) => (best) {
         middle, order = TopK(x, k)
         scores = Relu(middle)
         best = NonZero(scores)
     }"""
     Path("a.onnx").write_bytes(parse_onnx(text, k=[3]).SerializeToString())
-    assert "--cut-outputs" in cli.fails("bundle a.onnx -o out --shape 2,3")
     cuts = "--cut-inputs middle --cut-outputs scores"
     facts = cli.json(f"bundle a.onnx -o out {cuts} --shape {shape}")
     ends = [(end["name"], end["shape"]) for end in facts["inputs"] + facts["outputs"]]

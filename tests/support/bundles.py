@@ -1,5 +1,9 @@
 """Building bundles with the C tools, and running them."""
 
+import ctypes
+import json
+import math
+import mmap
 import platform
 import re
 import shutil
@@ -8,8 +12,11 @@ import subprocess
 import numpy as np
 import pytest
 
+import relayq
 from relayq.export.bundle import to_bundle
+from relayq.runtime.shapes import named_sizes
 from support.project import run
+from support.sizes import feed_for
 
 STRICT = ("-Wall", "-Wextra", "-Werror", "-pedantic")
 IS_X86 = platform.machine() == "x86_64"
@@ -55,11 +62,126 @@ class Built:
     def __call__(self, arrays, *options, under=None):
         result = self.attempt(arrays, *options, under=under)
         assert (result.returncode, result.stderr) == (0, "")
-        pairs = zip(self._outputs(), self.bundle.outputs, strict=True)
-        return [np.fromfile(path, tensor.dtype).reshape(tensor.shape) for path, tensor in pairs]
+        shapes = [tensor.shape for tensor in self.bundle.outputs]
+        if self.bundle.gives_shapes:
+            shapes = map(json.loads, re.findall(r": (\[.*\])$", result.stdout, re.MULTILINE))
+        ends = zip(self._outputs(), self.bundle.outputs, shapes, strict=True)
+        return [np.fromfile(path, tensor.dtype).reshape(shape) for path, tensor, shape in ends]
 
     def _outputs(self):
         return [self.folder / f"out{index}.raw" for index in range(len(self.bundle.outputs))]
+
+
+class RefusedError(Exception):
+    """`args` are a status and its text."""
+
+
+def fenced(nbytes, alignment=64):
+    """Bytes of rubbish, which end as close to a page that faults as their alignment allows."""
+    length = -(-nbytes // alignment) * alignment
+    end = -(-length // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), 1, 0)
+    pages[:end] = 0xA5
+    return pages[end - length :][:nbytes]
+
+
+def _fenced_like(shape, dtype):
+    itemsize = np.dtype(dtype).itemsize
+    return fenced(math.prod(shape) * itemsize, itemsize).view(dtype).reshape(shape)
+
+
+class Loaded:
+    """A bundle in a shared library, to call many times. All its memory is fenced."""
+
+    def __init__(self, mod, folder, **options):
+        require_tools("cc")
+        self.bundle = to_bundle(mod, folder, embed_weights=True, **options)
+        text = "const char *text_of(int status) { return model_status_text(status); }"
+        (folder / "text.c").write_text(f'#include "model.h"\n{text}\n')
+        flags = "-shared", "-fPIC", "-Wl,-z,text", *STRICT
+        run("cc", *flags, "text.c", "model.o", "-lm", "-o", "model.so", cwd=folder)
+        self._library = ctypes.CDLL(str(folder / "model.so"))
+        self._library.text_of.restype = ctypes.c_char_p
+        self._workspace = space = fenced(self.bundle.workspace_size)
+        self.memory = np.array([0, 0, space.ctypes.data, len(space), 0], np.int64)
+        self._tensors = [*self.bundle.inputs, *self.bundle.outputs]
+
+    @staticmethod
+    def up_to(most, mod, folder, others=()):
+        names = named_sizes(param.type for param in mod.main.params)
+        return Loaded(mod, folder, max_shape=dict.fromkeys(names, most) | dict(others))
+
+    def call(self, name, *arguments):
+        words = (x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments)
+        if status := getattr(self._library, f"model_{name}")(*map(ctypes.c_void_p, words)):
+            raise RefusedError(status, self._library.text_of(status).decode())
+
+    def run(self, feed, sizes=None, state=None):
+        """The outputs by name. Given a state, it is a step."""
+        bundle, words = self.bundle, np.zeros(sum(len(t.shape) or 1 for t in self._tensors), int)
+        given = [np.array([(sizes or {}).get(name, 0) for name in bundle.sizes], np.int64)]
+        rooms = [tensor.shape for tensor in bundle.outputs]
+        if bundle.sizes and state is None:
+            self.call("shapes_for", *given, words)
+            rooms = self._output_shapes(words)
+        outputs = {
+            tensor.name: _fenced_like(shape, tensor.dtype)
+            for tensor, shape in zip(bundle.outputs, rooms, strict=True)
+            if state is None or tensor.name not in bundle.state
+        }
+        inputs = []
+        for array in (feed[tensor.name] for tensor in bundle.inputs if tensor.name in feed):
+            inputs.append(_fenced_like(array.shape, array.dtype))
+            inputs[-1][...] = array
+        first = ("run", self.memory) if state is None else ("step", self.memory, state)
+        last = [words] * bundle.gives_shapes
+        self.call(*first, *given[: len(bundle.sizes)], *inputs, *outputs.values(), *last)
+        shapes = self._output_shapes(words) if bundle.gives_shapes else rooms
+        return {
+            tensor.name: np.ndarray(shape, tensor.dtype, outputs[tensor.name].ravel()).copy()
+            for tensor, shape in zip(bundle.outputs, shapes, strict=True)
+            if tensor.name in outputs
+        }
+
+    def new_state(self):
+        self.call("reset_state", state := fenced(self.bundle.state_size))
+        return state
+
+    def read(self, state):
+        found = {}
+        for index, tensor in enumerate(self.bundle.inputs):
+            if tensor.name in self.bundle.state.values():
+                shape = np.zeros(len(tensor.shape), np.int64)
+                self.call("read_state", state, index, None, shape)
+                found[tensor.name] = _fenced_like(shape.tolist(), tensor.dtype)
+                self.call("read_state", state, index, found[tensor.name], None)
+        return found
+
+    def agrees(self, model, feed, sizes=None):
+        """Whether the bundle and the model give results. If not, both must refuse."""
+        try:
+            expected = model.run(feed)
+        except relayq.Error:
+            with pytest.raises(RefusedError, match=r"^\(\d\d+, .(?!unknown)"):
+                self.run(feed, sizes)
+            return False
+        assert_same_bytes(self.run(feed, sizes).values(), expected.values())
+        return True
+
+    def agrees_at_random_sizes(self, mod, trials=60):
+        """At how many there were results. Sizes often repeat, since most graphs need some equal."""
+        model, rng, count = relayq.build(mod, threads=1), np.random.default_rng(0), 0
+        for trial in range(trials):
+            choices = [*rng.choice([0, 1, 2, 3, 4, 6, 8, 9, 9], 1 + trial % 3), *[1][: trial % 2]]
+            sizes = {name: int(rng.choice(choices)) for name in self.bundle.sizes}
+            count += self.agrees(model, feed_for(mod, sizes, rng), sizes)
+        return count
+
+    def _output_shapes(self, words):
+        parts = np.split(words, np.cumsum([len(tensor.shape) or 1 for tensor in self._tensors]))
+        shapes = [x[: len(t.shape)].tolist() for x, t in zip(parts, self._tensors, strict=False)]
+        return shapes[len(self.bundle.inputs) :]
 
 
 def float_instructions(bundle):

@@ -3,6 +3,7 @@
 examples:
   relayq bundle mnist.rq -o build --name mnist
   relayq bundle resnet18.rq -o build --shape 1,3,224,224 --target cpu:neon-dot --threads 4
+  relayq bundle minilm.rq -o build --max-shape input_ids=1,128
   make -C build
 """
 
@@ -12,6 +13,7 @@ import shlex
 
 from relayq.cli import models, values
 from relayq.cli.output import Result
+from relayq.errors import Error
 from relayq.export.bundle import Bundle, to_bundle
 from relayq.report.text import printable
 from relayq.runtime.files import quoted
@@ -22,6 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the bundle")
     group.add_argument(
         "--name", default="model", help="of its files and C functions (default: model)"
+    )
+    group.add_argument(
+        "--max-shape",
+        type=values.named_shape,
+        action="append",
+        default=[],
+        metavar="[NAME=]1,128",
+        help="let each call give its sizes, up to this shape of an input, or this value of a size",
     )
     group.add_argument(
         "--target",
@@ -43,10 +53,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    bounds = dict(args.max_shape)
+    if None in bounds and len(bounds) > 1:
+        raise Error("each --max-shape must start with a name, as one of them does")
     bundle = to_bundle(
         models.load(args),
         args.output,
         name=args.name,
+        max_shape=bounds.get(None, bounds),
         target=args.target,
         threads=args.threads,
         embed_weights=args.embed_weights,
@@ -68,7 +82,13 @@ def _summary(bundle: Bundle) -> str:
         f"Wrote {quoted(bundle.folder)}, for {bundle.architecture} with "
         f"{', '.join(bundle.features)}.",
         f"{bundle.code_size:,} bytes of code, {bundle.workspace_size:,} of workspace, {weights}.",
-        *(f"  {side} {t.name}: {t.dtype}{list(t.shape)}" for side in sides for t in sides[side]),
+        *(f"  size {name}: 0 to {most:,}" for name, most in bundle.sizes.items()),
+        *(
+            f"  {side} {t.name}: {'up to ' * bundle.gives_shapes}{t.dtype}{list(t.shape)}"
+            for side in sides
+            for t in sides[side]
+        ),
+        *(f"  state: {output} feeds {input}" for output, input in bundle.state.items()),
         *(f"{file} is your own, or changed, so it was left as it is." for file in bundle.kept),
         f"Next: make -C {shlex.quote(str(bundle.folder))} && {program} {' '.join(files)}",
     ]

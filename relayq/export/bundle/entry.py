@@ -5,21 +5,19 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from dataclasses import dataclass
 
-import numpy as np
-
+from relayq.export.bundle.calls import Call, CallSizes, Region, give_shapes
 from relayq.export.bundle.elf import ObjectFile, Section
 from relayq.export.bundle.image import Image
 from relayq.export.bundle.native import Body, Library, Status, as_int
 from relayq.export.bundle.planning import Planned
 from relayq.export.bundle.pool import Pool
-from relayq.ir import fixed
+from relayq.export.bundle.state import require_state
+from relayq.export.bundle.statuses import Statuses
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Variable
-from relayq.runtime.abi import WORD, FrameField
-from relayq.runtime.expressions import fixed_number
-from relayq.runtime.program import ALIGNMENT, round_up
+from relayq.runtime.abi import WORD
+from relayq.runtime.program import ALIGNMENT
 
 
 class _Memory(enum.IntEnum):
@@ -32,72 +30,58 @@ class _Memory(enum.IntEnum):
     POOL = 4
 
 
-class _Region(enum.IntEnum):
-    """The columns of the table that a call's addresses are checked against."""
-
-    SIZE = 0
-    ALIGNMENT = 1
-    IS_WRITTEN = 2
-
-
-@dataclass(frozen=True)
 class Entry:
-    planned: Planned
-    image: Image
-    pool: Pool
-    embeds_weights: bool
+    def __init__(self, planned: Planned, image: Image, pool: Pool, embeds_weights: bool) -> None:
+        self.planned, self.image, self.pool = planned, image, pool
+        self.embeds_weights = embeds_weights
+        self.statuses = Statuses()
+        self._calls = [Call("run", planned, planned.run, image.steps[0], None)]
+        if planned.step:
+            self._calls.append(Call("step", planned, planned.step, image.steps[1], planned.state))
+        self.workspace_bytes = max(call.workspace_bytes for call in self._calls)
 
     def add_to(self, library: Library, file: ObjectFile) -> None:
-        image = self.image
-        file.define("relayq.steps", Section.ADDRESSES, image.table, image.kernels)
-        file.define("relayq.regions", Section.CONSTANTS, self._regions())
         if self.embeds_weights:
-            file.define("relayq.weights", Section.CONSTANTS, image.weights)
+            file.define("relayq.weights", Section.CONSTANTS, self.image.weights)
         self.pool.add_functions(library)
         with library.function("check", 1, public=True) as v:
             weights = self._weights(v, *v.given)
             if not self.embeds_weights:
                 self._check_sum(v, weights)
-        tensors = len(image.program.inputs) + len(self.planned.outputs)
-        with library.function("run", 1 + tensors, public=True) as v:
-            self._run(v, *v.given)
+        if self.planned.bounds:
+            with library.function("shapes_for", 2, public=True) as v:
+                self._shapes_for(v, *v.given)
+        if self.planned.state:
+            self.planned.state.add_functions(library, self.image.tag)
+        for call in self._calls:
+            call.add_tables(file, self.statuses)
+            arguments = 1 + bool(call.state) + call.arguments
+            with library.function(call.name, arguments, public=True) as v:
+                self._call(v, call, *v.given)
 
-    def _regions(self) -> bytes:
-        program = self.image.program
-        rows = [(0, 1, False)] * FrameField.REGIONS
-        for kinds, is_written in ((program.inputs, False), (self.planned.all_outputs, True)):
-            for kind in kinds:
-                itemsize = np.dtype(kind.dtype).itemsize
-                rows.append((fixed([kind.size])[0] * itemsize, itemsize, is_written))
-        rows += [
-            (fixed_number(program.arena_bytes), ALIGNMENT, True),
-            (len(self.image.weights), ALIGNMENT, False),
-        ]
-        return np.array(rows, "<i8").tobytes()
+    def _shapes_for(self, v: Body, given: Value, target: Value) -> None:
+        v.leave_if(target.equals(0), Status.NULL_POINTER)
+        sizes = CallSizes(v, self.planned, self.statuses)
+        sizes.read(given, without={})
+        inputs, outputs = sizes.shapes()
+        give_shapes(v, target, [*inputs, *outputs[self.planned.checks_range :]])
 
-    def _run(self, v: Body, memory: Value, *tensors: Value) -> None:
+    def _call(self, v: Body, call: Call, memory: Value, *given: Value) -> None:
         weights = self._weights(v, memory)
         room = v.get(memory, _Memory.WORKSPACE_SIZE).unsigned()
-        v.leave_if(room < self.planned.workspace_bytes, Status.SMALL_WORKSPACE)
+        v.leave_if(room < self.workspace_bytes, Status.SMALL_WORKSPACE)
         workspace = v.get(memory, _Memory.WORKSPACE)
-        check = workspace + round_up(fixed_number(self.image.program.arena_bytes))
-        addresses = [*map(v.constant, (0, 0, 2**62, 0)), *tensors, workspace, weights]
-        if self.planned.checks_range:
-            addresses.insert(FrameField.REGIONS + len(self.image.program.inputs), check)
-        bases = v.scratch(len(addresses) * WORD)
-        for region, address in enumerate(addresses):
-            v.store(bases + region * WORD, address)
-        _check_regions(v, bases, len(addresses))
-        failed = self.pool.run(
-            v,
-            v.get(memory, _Memory.POOL),
-            v.address_of("relayq.steps") + self.image.layout.start,
-            bases,
-        )
-        v.leave_if(failed > 0, failed + (Status.BAD_VALUE - 2))
-        if self.planned.checks_range:
-            with v.loop(0, self.planned.check_bytes, 4) as offset:
-                v.leave_if(v.load(check + offset, "int32") > 0, Status.OUT_OF_RANGE)
+        regions = {
+            "workspace": Region(workspace, self.workspace_bytes, ALIGNMENT, True),
+            "weights": Region(weights, len(self.image.weights), ALIGNMENT, False),
+        }
+        if call.state:
+            require_state(v, given[0], self.image.tag)
+            regions["state"], given = (
+                Region(given[0], call.state.nbytes, ALIGNMENT, True),
+                given[1:],
+            )
+        call.write(v, self.statuses, self.pool, regions, v.get(memory, _Memory.POOL), given)
 
     def _weights(self, v: Body, memory: Value) -> Value:
         """Their address, once the processor and their stamp have passed."""
@@ -122,21 +106,3 @@ class Entry:
         first, second = self.image.checksum()
         intact = running.value.equals(first) & total.value.equals(second)
         v.leave_if(~intact, Status.WRONG_WEIGHTS)
-
-
-def _check_regions(v: Body, bases: Value, count: int) -> None:
-    """A recurrent state that is read and written in one place would be silently wrong."""
-
-    def read(region: Value) -> list[Value]:
-        row = v.address_of("relayq.regions") + region * (len(_Region) * WORD)
-        return [v.load(bases + region * WORD), *(v.load(row + i * WORD) for i in _Region)]
-
-    with v.loop(FrameField.REGIONS, count) as region:
-        start, size, alignment, is_written = read(region)
-        with v.when(size > 0):
-            v.leave_if(start.equals(0), Status.NULL_POINTER)
-            v.leave_if(start & alignment - 1 > 0, Status.MISALIGNED)
-            with v.loop(FrameField.REGIONS, region) as earlier:
-                other, other_size, _, other_is_written = read(earlier)
-                shared = (start + size).minimum(other + other_size) > start.maximum(other)
-                v.leave_if(shared & (is_written + other_is_written > 0), Status.OVERLAP)

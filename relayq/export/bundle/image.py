@@ -1,8 +1,11 @@
-"""A program as bytes: the table of steps, which goes into the object, and the weights."""
+"""Programs as bytes: the tables of steps, which go into the object, and the weights."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,27 +19,32 @@ from relayq.runtime.table import Table, address_word, weights_region
 _MAGIC = b"relayq\0w"
 
 
-class Image:
-    """The weights are one more region, after the outputs, so the table holds for any address."""
+class Steps(NamedTuple):
+    layout: Table
+    data: bytes
+    kernels: dict[int, str]  # by the offset that holds their address, which the linker fills in
 
-    def __init__(self, program: Program, isa: Isa) -> None:
-        self.program = program
-        self.weights_region = weights_region(program)
+
+class Image:
+    """The weights are one more region, after the outputs, so a table holds for any address.
+
+    `interface` is all else that tells this build from another.
+    """
+
+    def __init__(self, programs: Sequence[Program], isa: Isa, interface: object) -> None:
         self._weights = bytearray(ALIGNMENT)  # the stamp comes first
         self._offsets: dict[Buffer | bytes, int] = {}
-        self.layout = Table(program, self._place, ArithmeticCode())
-        self.table = self.layout.words(lambda code: 0).astype("<i8").tobytes()
-        # By the offset in the table that holds their address, which the linker fills in.
-        self.kernels = {
-            word * abi.WORD: kernel_symbol(code, isa) for word, code in self.layout.kernels.items()
-        }
+        self.steps = [self._encode(program, isa) for program in programs]
 
-        digest = hashlib.sha256(repr(self.kernels).encode() + self.table)
+        digest = hashlib.sha256(repr(interface).encode())
+        for steps in self.steps:
+            digest.update(repr(steps.kernels).encode() + steps.data)
         digest.update(self._weights)
         stamp = _MAGIC + digest.digest()
         self._weights[: len(stamp)] = stamp
         # The words that these weights start with, and those of no other build.
         self.stamp: list[int] = np.frombuffer(stamp, "<i8").tolist()
+        self.tag = self.stamp[-1] | 1  # marks a pool or a state as this build's
         self.weights = bytes(self._weights)
 
     def checksum(self) -> tuple[int, int]:
@@ -44,7 +52,13 @@ class Image:
         running = np.cumsum(np.frombuffer(self.weights, "<i8"))
         return int(running[-1]), int(running.sum())
 
-    def _place(self, buffer: Buffer) -> int:
+    def _encode(self, program: Program, isa: Isa) -> Steps:
+        place = functools.partial(self._place, weights_region(program))
+        table = Table(program, place, ArithmeticCode())
+        kernels = {n * abi.WORD: kernel_symbol(code, isa) for n, code in table.kernels.items()}
+        return Steps(table, table.words(lambda code: 0).astype("<i8").tobytes(), kernels)
+
+    def _place(self, region: int, buffer: Buffer) -> int:
         """Constants lie in order of use, and equal ones are kept once."""
         if buffer not in self._offsets:
             assert buffer.data is not None
@@ -54,4 +68,4 @@ class Image:
                 self._offsets[digest] = len(self._weights)
                 self._weights += data + bytes(-len(data) % ALIGNMENT)
             self._offsets[buffer] = self._offsets[digest]
-        return address_word(self.weights_region, self._offsets[buffer])
+        return address_word(region, self._offsets[buffer])

@@ -14,6 +14,7 @@ from relayq.export.bundle.native import Library
 from relayq.export.bundle.planning import Planned
 from relayq.export.bundle.pool import Pool
 from relayq.export.bundle.processor import add_processor_check, architecture_of
+from relayq.export.bundle.statuses import Statuses
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 from relayq.kernels.cpu.scheduler import StepLoop, WorkerLoop
@@ -27,10 +28,13 @@ class Linked(NamedTuple):
     weights: bytes  # empty if they are in the object
     code_bytes: int
     pool_bytes: int
+    workspace_bytes: int
+    statuses: Statuses
 
 
 def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: bool) -> Linked:
-    image = Image(planned.program, isa)
+    programs = [routine.program for routine in (planned.run, planned.step) if routine]
+    image = Image(programs, isa, planned.state)
     if embed_weights and len(image.weights) > _MOST_EMBEDDED_BYTES:
         raise Error(
             f"{len(image.weights) >> 20:,} MiB of weights are too many to embed; the limit is "
@@ -38,19 +42,18 @@ def link(planned: Planned, isa: Isa, prefix: str, threads: int, embed_weights: b
         )
     file, library = ObjectFile(architecture_of(isa)), Library(prefix)
     loops: list[Code] = [StepLoop(), WorkerLoop()]
-    for code in [
-        *dict.fromkeys(image.layout.kernels.values()),
-        *(loops if threads > 1 else loops[:1]),
-    ]:
+    kernels = (code for steps in image.steps for code in steps.layout.kernels.values())
+    for code in [*dict.fromkeys(kernels), *(loops if threads > 1 else loops[:1])]:
         file.add(kernel_object(code, isa))
     step_loop, worker_loop = (kernel_symbol(code, isa) for code in loops)
-    has_work = image.layout.is_parallel != 0
-    pool = Pool(threads, image.stamp[-1] | 1, step_loop, worker_loop, has_work)
+    pool = Pool(threads, image.tag, step_loop, worker_loop)
     add_processor_check(library, file, isa)
-    Entry(planned, image, pool, embed_weights).add_to(library, file)
+    entry = Entry(planned, image, pool, embed_weights)
+    entry.add_to(library, file)
     with COMPILING:
         from relayq.backend.compiler import compile_text, triple_of  # noqa: PLC0415 - slow to load
 
         file.add(compile_text(str(library.module), triple_of(isa)))
     weights = b"" if embed_weights else image.weights
-    return Linked(file.tobytes(library.exported), weights, file.size_of(Section.CODE), pool.nbytes)
+    sizes = file.size_of(Section.CODE), pool.nbytes, entry.workspace_bytes
+    return Linked(file.tobytes(library.exported), weights, *sizes, entry.statuses)

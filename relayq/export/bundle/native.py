@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -27,7 +29,11 @@ class Status(enum.IntEnum):
     OVERLAP = 6
     NO_THREADS = 7
     OUT_OF_RANGE = 8
-    BAD_VALUE = 16  # plus the index of the step that met it
+    STATE_FULL = 9
+    WRONG_STATE = 10
+    # Each of these is the first of a range, with a text for each cause.
+    BAD_VALUE = 16
+    BAD_SIZE = 1 << 20
 
 
 class Body(Builder):
@@ -64,6 +70,16 @@ class Body(Builder):
 
     def invoke(self, name: str, *arguments: Index) -> Value:
         return self.call(self.function_address(name, len(arguments)), *arguments)
+
+    def product(self, factors: Iterable[Index]) -> Value:
+        return functools.reduce(operator.mul, factors, self.constant(1))
+
+    def store_words(self, address: Value, words: Iterable[Index]) -> None:
+        for number, word in enumerate(words):
+            self.store(
+                address + number * WORD,
+                word if isinstance(word, Value) else self.constant(int(word)),
+            )
 
     def get(self, record: Value, field: Index = 0) -> Value:
         """A word that other threads may write."""

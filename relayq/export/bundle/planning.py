@@ -1,109 +1,166 @@
-"""The program that `relayq.build` would run for one set of shapes, made without loading it."""
+"""The programs that `relayq.build` would run, made without loading them, and their memory."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from relayq.backend.compiled import lower
+from relayq.backend.control import CONTROL
 from relayq.backend.cpu import CpuKernels
-from relayq.backend.schedule import Scheduler, runs_natively
+from relayq.backend.schedule import Scheduler, bodies_of, runs_natively, work_of
 from relayq.errors import Error, listed
-from relayq.ir import ITEM, Dim, Function, Node, Symbolic, TensorType, dims, fixed, specialize
+from relayq.export.bundle.extents import Extents, NeverRunsError, UnboundedError, extents_of
+from relayq.export.bundle.sizes import Sizes, loop_results, sources_of, with_bounds
+from relayq.export.bundle.state import Layout, StateSizes
+from relayq.ir import ITEM, Function, Node, specialize
 from relayq.kernels.cpu.isa import Isa
-from relayq.passes.lowering.fuse import varying_nodes
 from relayq.passes.quantization.bounds import Bounds, with_range_check
 from relayq.passes.simplification import Simplify
-from relayq.runtime.expressions import fixed_number
-from relayq.runtime.program import Guard, Program, round_up
-from relayq.runtime.shapes import Shapes, given_sizes
+from relayq.runtime import abi
+from relayq.runtime.expressions import at_most
+from relayq.runtime.program import Guard, Program, capacity_of
 
-_REMEDY = (
-    "take the part that has kernels with relayq.cut, or --cut-inputs and --cut-outputs, and do the "
-    "rest in C"
-)
+
+class Full(Guard):
+    """The next state must fit the room that it has."""
+
+
+class Routine(NamedTuple):
+    """What one of the bundle's functions runs."""
+
+    program: Program
+    arenas: Sequence[int]  # the most bytes that each needs
 
 
 class Planned(NamedTuple):
-    program: Program
-    checks_range: bool = False  # the first output is a range check's, and ends the workspace
+    run: Routine
+    step: Routine | None
+    state: Layout | None
+    bounds: Mapping[str, int]  # of the sizes that a caller passes
+    extents: Extents
+    checks_range: bool  # the first output is a range check's, which the caller does not get
+
+    def output_bytes(self, index: int) -> int:
+        itemsize = np.dtype(self.run.program.outputs[index].dtype).itemsize
+        return math.prod(self.extents.outputs[index].shape) * itemsize
 
     @property
-    def outputs(self) -> tuple[TensorType, ...]:
-        """Those that the caller gets."""
-        return self.all_outputs[self.checks_range :]
-
-    @property
-    def all_outputs(self) -> tuple[TensorType, ...]:
-        return tuple(TensorType(map(fixed_number, x.shape), x.dtype) for x in self.program.outputs)
-
-    @property
-    def check_bytes(self) -> int:
-        return fixed([self.all_outputs[0].size])[0] * 4 if self.checks_range else 0
-
-    @property
-    def workspace_bytes(self) -> int:
-        return round_up(fixed_number(self.program.arena_bytes)) + round_up(self.check_bytes)
+    def gives_shapes(self) -> bool:
+        outputs = self.extents.outputs[self.checks_range :]
+        return bool(self.bounds) or not all(extent.is_fixed for extent in outputs)
 
 
 def plan(
-    function: Function, sizes: dict[str, int], isa: Isa, threads: int, bounds: Sequence[Bounds] = ()
+    function: Function,
+    sizes: Sizes,
+    isa: Isa,
+    threads: int,
+    ranges: Sequence[Bounds] = (),
+    state: StateSizes | None = None,
+    zeros: Sequence[int] = (),
 ) -> Planned:
-    function = with_range_check(function, bounds) if bounds else function
+    """`zeros` are the codes for 0.0 of the inputs."""
+    if ranges:
+        function = with_range_check(function, ranges)
+        pairs = [p._replace(output_index=p.output_index + 1) for p in state.pairs] if state else []
+        state = state and state._replace(pairs=pairs)
     device = CpuKernels(isa, threads)
-    device.has_control = False
+    scheduler = Scheduler(_lowered(function, sizes.fixed, device), device, given=sizes.fixed)
+    bounds = {name: sizes.bounds[name] for name in scheduler.sizes}
+    program = _program(scheduler, sizes, {})
+    extents = _extents(scheduler.function, program, bounds, {})
+    planned = Planned(Routine(program, extents.arenas), None, None, bounds, extents, bool(ranges))
+    if not state:
+        return planned
+
+    feeds = {(pair.output_index, pair.input_index) for pair in state.pairs}
+    extensions = dict(x for x in scheduler.extensions(state.appended).items() if x in feeds)
+    inputs = list(zip(program.inputs, extents.inputs, zeros, strict=True))
+    layout = Layout.of(state, sizes.fixed, inputs, list(extensions.values()))
+    program = _with_room(_program(scheduler, sizes, extensions) if extensions else program, layout)
+    arenas = _extents(scheduler.function, program, bounds, capacities(layout)).arenas
+    return planned._replace(step=Routine(program, arenas), state=layout)
+
+
+def capacities(layout: Layout) -> dict[str, int]:
+    extended = ((x, x.axis) for x in layout.slots if x.axis is not None)
+    return {capacity_of(slot.pair.input_index): slot.most[axis] for slot, axis in extended}
+
+
+def _lowered(function: Function, given: Mapping[str, int], device: CpuKernels) -> Function:
     # Sizes stay symbolic as long as they do in process, or float layers might fuse differently.
     lowered = lower(function, device)
-    if _interpreted(lowered, device):
-        sized = Simplify().run(specialize(function, sizes))
-        _require_fixed_sizes(sized)
-        lowered = lower(sized, device)
-    if nodes := _interpreted(lowered, device):
+    has_control = any(node.op in CONTROL for node in lowered.nodes)
+    if given and (has_control or _interpreted(lowered, given, device)):  # sizes may settle them
+        lowered = lower(Simplify().run(specialize(function, given)), device)
+    if nodes := _interpreted(lowered, given, device):
         names = dict.fromkeys(f"{node.op.name} at {node.label!r}" for node in nodes)
         raise Error(
             f"a bundle has no interpreter, and there is no compiled kernel for "
-            f"{listed(names, 10, str)}; {_REMEDY}"
+            f"{listed(names, 10, str)}; take the part that has kernels with relayq.cut, or "
+            "--cut-inputs and --cut-outputs, and do the rest in C"
         )
-    _require_fixed_sizes(specialize(lowered, sizes))
-    program = Scheduler(lowered, device, given=sizes).program()
-    for guard in (each for each in program.body if isinstance(each, Guard)):
-        raise guard.error({})
-    return Planned(program, bool(bounds))
+    return lowered
 
 
-def _require_fixed_sizes(function: Function) -> None:
-    """The inputs' sizes are fixed, so any symbol that is left comes from the data."""
-    sources: dict[Dim, str] = {}
-    for node in function.nodes:
-        for kind in node.type if isinstance(node.type, tuple) else (node.type,):
-            for dim in kind.shape:
-                if isinstance(dim, Symbolic) and dim.name is not None:
-                    sources.setdefault(dim, f"{node.op.name} at {node.label!r}")
-    if sources:
-        raise Error(
-            f"a bundle is for one set of shapes, but the data decides a size in "
-            f"{listed(dict.fromkeys(sources.values()), 3, str)}; {_REMEDY}"
-        )
+def _interpreted(function: Function, given: Mapping[str, int], device: CpuKernels) -> list[Node]:
+    found = []
+    for node in work_of(function, given.keys()):
+        for body in bodies_of(node):
+            found += _interpreted(body, given, device)
+        if not (node.op is ITEM or bodies_of(node) or runs_natively(node, device)):
+            found.append(node)
+    return found
 
 
-def _interpreted(function: Function, device: CpuKernels) -> list[Node]:
-    varying = varying_nodes(function)
-    computed = (n for n in function.nodes[len(function.params) :] if n in varying)
-    return [node for node in computed if node.op is not ITEM and not runs_natively(node, device)]
+def _program(scheduler: Scheduler, sizes: Sizes, extensions: Mapping[int, int]) -> Program:
+    program = scheduler.program(extensions, typical=sizes.bounds)
+    body = with_bounds(program.body, sizes.bounds, sources_of(scheduler.function))
+    return dataclasses.replace(program, body=body)
 
 
-def bind_shapes(function: Function, shape: Shapes | None) -> dict[str, int]:
-    """A value for each symbolic size of the inputs."""
-    sizes = given_sizes(function, shape)
-    bound = {x.label: [dims.substitute(dim, sizes) for dim in x.shape] for x in function.params}
-    if unbound := [
-        f"{dim} (axis {axis} of {name!r})"
-        for name, dimensions in bound.items()
-        for axis, dim in enumerate(dimensions)
-        if isinstance(dim, Symbolic)
-    ]:
-        raise Error(
-            f"a bundle is for one set of shapes, but these sizes have no value: "
-            f"{', '.join(unbound)}; give shape={{input: sizes}}, or --shape on the command line"
-        )
-    return sizes
+def _with_room(program: Program, layout: Layout) -> Program:
+    """With guards on the next state's shapes: before any step, unless the data decides them."""
+    early: dict[object, Guard] = {}
+    late: dict[object, Guard] = {}
+    for slot in layout.slots:
+        output = program.outputs[slot.pair.output_index]
+        for size, most in zip(output.shape, slot.most, strict=True):
+            if (fits := at_most(size, most)) != 1:
+                problem = f"the state {slot.pair.input!r} has no room for a call's result"
+                (late if output.is_late else early).setdefault(fits, Full(fits, problem))
+    body = [*early.values(), *program.body, *late.values()]
+    return dataclasses.replace(program, body=body)
+
+
+def _extents(
+    function: Function, program: Program, bounds: Mapping[str, int], exact: Mapping[str, int]
+) -> Extents:
+    ranges = {k: (0, most) for k, most in bounds.items()} | {k: (n, n) for k, n in exact.items()}
+    try:
+        extents = extents_of(program, ranges)
+    except NeverRunsError as never:
+        raise never.args[0].error(bounds) from None
+    except UnboundedError as unbounded:
+        raise _unbounded(function, program, unbounded.args) from None
+    largest = [math.prod(x.shape) * abi.WORD for x in (*extents.inputs, *extents.outputs)]
+    if max(sum(extents.arenas), *largest) > abi.OFFSET_MASK:
+        raise Error("at these sizes the model needs more memory than any machine has")
+    return extents
+
+
+def _unbounded(function: Function, program: Program, suspects: Sequence[str]) -> Error:
+    sources, results = sources_of(function), loop_results(program.body)
+    for name in (each for suspect in suspects for each in (results.get(suspect), suspect)):
+        if name is not None and (node := sources.get(name)):
+            return Error(
+                f"the data decides the size {name!r} in {node.op.name} at {node.label!r}, and "
+                f"nothing bounds it; give max_shape={{{name!r}: most}}, or --max-shape on the "
+                "command line"
+            )
+    return Error("at these sizes the model needs more memory than any machine has")

@@ -38,7 +38,6 @@ class Pool:
     tag: int
     step_loop: str
     worker_loop: str
-    has_work: bool  # whether any step has tasks to share
 
     @property
     def nbytes(self) -> int:
@@ -65,21 +64,21 @@ class Pool:
                 v.leave_if(pool % ALIGNMENT > 0, Status.MISALIGNED)
                 self._start(v, pool, threads)
 
-    def run(self, v: Body, pool: Value, steps: Value, bases: Value) -> Value:
+    def run(self, v: Body, pool: Value, steps: Value, frame: Value, has_work: Index) -> Value:
         """The step loop's result. A caller that finds the pool busy works alone."""
         state, threads = Variable(v.constant(0)), Variable(v.constant(1))
         if self.max_threads > 1:
             with v.when(~pool.equals(0)):
                 v.leave_if(~self._is_started(v, pool), Status.NO_THREADS)
-        if self.max_threads > 1 and self.has_work:
-            with v.when(~pool.equals(0)), v.when(v.exchange(pool, _Field.BUSY, True).equals(0)):
+            is_wanted = ~pool.equals(0) & (v.index(has_work) > 0)
+            with v.when(is_wanted), v.when(v.exchange(pool, _Field.BUSY, True).equals(0)):
                 state.value, threads.value = self._state(pool), v.get(pool, _Field.THREADS)
             with v.loop(1, threads.value) as number:
                 # A wake-up missed here costs one call its help: callers wait for tasks.
                 worker = _worker(pool, number)
                 with v.when(v.exchange(worker, _WorkerField.ASLEEP, False) > 0):
                     v.invoke("sem_post", _semaphore(worker))
-        failed = v.invoke(self.step_loop, steps, bases, state.value, threads.value)
+        failed = v.invoke(self.step_loop, steps, frame, state.value, threads.value)
         with v.when(~state.value.equals(0)):
             v.set(pool, _Field.BUSY, False)
         return failed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import string
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -17,11 +17,13 @@ from relayq.export.bundle.spelling import (
     c_string,
     c_type,
     distinct_identifiers,
+    field_names,
     identifier,
 )
+from relayq.export.bundle.statuses import Statuses
 from relayq.export.bundle.tensors import Tensor
 from relayq.ir.types import DTYPES
-from relayq.runtime.program import ALIGNMENT, Step
+from relayq.runtime.program import ALIGNMENT
 
 # The program could not have these names beside the bundle's other files.
 _TAKEN_NAMES = ("main.c", "makefile", "gnumakefile", "clean")
@@ -35,7 +37,11 @@ _MEANINGS = {
     Status.OVERLAP: "an output or the workspace overlaps other memory of the call",
     Status.NO_THREADS: "the pool is not started, or cannot have that many threads",
     Status.OUT_OF_RANGE: "an input is far beyond the calibrated range, so the outputs are clipped",
+    Status.STATE_FULL: "the state has no room for what this call would add",
+    Status.WRONG_STATE: "the state was not reset by this build, or has no such tensor",
 }
+# Lines between these two are for bundles that have the feature.
+_SECTION = re.compile(r"^@if (\w+)\n(.*?)^@end \1\n", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,13 @@ class Bundle:
     max_threads: int
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    sizes: dict[str, int]  # the bound of each that a call gives
+    gives_shapes: bool  # whether a call has a last argument for the tensors' actual shapes
+    state: dict[str, str]  # the input that each of these outputs feeds
     code_size: int
     weights_size: int  # 0 if they are embedded
     workspace_size: int
+    state_size: int
     pool_size: int
     kept: tuple[str, ...] = ()  # of main.c and Makefile, those that are the user's
 
@@ -73,17 +83,18 @@ def prefix_for(name: str) -> str:
     return identifier(name if name[0].isalpha() else f"model_{name}")
 
 
-def sources(bundle: Bundle, steps: Sequence[Step]) -> dict[str, str]:
+def sources(bundle: Bundle, statuses: Statuses) -> dict[str, str]:
     """The text of each file, by its name."""
     prefix = prefix_for(bundle.name)
     upper = prefix.upper()
     sides = {"input": bundle.inputs, "output": bundle.outputs}
     names = {side: distinct_identifiers(t.name for t in sides[side]) for side in sides}
     ends = [(side, *pair) for side in sides for pair in zip(names[side], sides[side], strict=True)]
-    parameters = [
-        f"{'const ' * (side == 'input')}{c_type(tensor.dtype)} *{side}_{name}"
-        for side, name, tensor in ends
-    ]
+    state = {"input": [*bundle.state.values()], "output": [*bundle.state]}
+    chunk = [end for end in ends if end[2].name not in state[end[0]]]
+    sizes = list(zip(field_names(bundle.sizes), bundle.sizes.items(), strict=True))
+    arguments = [f"tensors[{index}]" for index in range(len(ends))]
+    arguments = ["&sizes"] * bool(sizes) + arguments + ["&shapes"] * bundle.gives_shapes
     fields = {
         **vars(bundle),
         "prefix": prefix,
@@ -95,10 +106,29 @@ def sources(bundle: Bundle, steps: Sequence[Step]) -> dict[str, str]:
         "max_rank": max([1, *(len(tensor.shape) for *_, tensor in ends)]),
         "types": ",\n".join(f"    {upper}_TYPE_{dtype.upper()}" for dtype in DTYPES),
         "statuses": ",\n".join(f"    {upper}_STATUS_{s.name} = {s.value}" for s in Status),
-        "status_texts": "\n".join(_status_texts(bundle, upper, steps)),
-        "tensor_macros": "\n\n".join(_macros(upper, *end) for end in ends),
-        "parameters": "".join(f",\n    {parameter}" for parameter in parameters),
-        "arguments": "".join(f", tensors[{index}]" for index in range(len(ends))),
+        "status_texts": "\n".join(_status_texts(bundle, upper, statuses)),
+        "tensor_macros": "\n\n".join(_macros(upper, n, *end) for n, end in enumerate(ends)),
+        "parameters": _parameters(bundle, prefix, ends),
+        "step_parameters": _parameters(bundle, prefix, chunk),
+        "arguments": "".join(f", {argument}" for argument in arguments),
+        "size_option": "s:" * bool(sizes),
+        "first_size": "size_of(i)" if sizes else f"{prefix}_tensor(i)->size",
+        "size_macros": "\n".join(
+            f"#define {upper}_MAX_SIZE_{field.upper()} {most}" for field, (_, most) in sizes
+        ),
+        "size_fields": "\n".join(f"    int64_t {field};" for field, _ in sizes),
+        "size_rows": "\n".join(
+            f"    {{{c_string(field)}, &sizes.{field}, {upper}_MAX_SIZE_{field.upper()}}},"
+            for field, _ in sizes
+        ),
+        "shape_fields": "\n".join(
+            f"    int64_t {side}_{name}[{len(tensor.shape) or 1}];" for side, name, tensor in ends
+        ),
+        "shape_rows": "\n".join(f"    shapes.{side}_{name}," for side, name, _ in ends),
+        "state_rows": "\n".join(
+            f" *   {c_string(output)} feeds {c_string(input)}"
+            for output, input in bundle.state.items()
+        ),
         "thread_flags": " -pthread" * (bundle.max_threads > 1),
         "scale_arrays": "".join(_scale_array(upper, *end) for end in ends),
         "rows": "".join(_row(upper, *end) for end in ends),
@@ -106,23 +136,40 @@ def sources(bundle: Bundle, steps: Sequence[Step]) -> dict[str, str]:
     files = {"header.h": f"{bundle.name}.h", "main.c": "main.c", "Makefile": "Makefile"}
     templates = resources.files(__package__) / "templates"
     return {
-        file: _Template((templates / template).read_text("utf-8")).substitute(fields)
+        file: _filled((templates / template).read_text("utf-8"), fields)
         for template, file in files.items()
     }
 
 
-def _status_texts(bundle: Bundle, upper: str, steps: Sequence[Step]) -> Iterator[str]:
+def _filled(template: str, fields: Mapping[str, object]) -> str:
+    while _SECTION.search(template):
+        template = _SECTION.sub(lambda found: found[2] if fields[found[1]] else "", template)
+    return _Template(template).substitute(fields)
+
+
+def _parameters(bundle: Bundle, prefix: str, ends: Sequence[tuple[str, str, Tensor]]) -> str:
+    parameters = [f"const {prefix}_sizes *sizes"] * bool(bundle.sizes)
+    parameters += (
+        f"{'const ' * (side == 'input')}{c_type(tensor.dtype)} *{side}_{name}"
+        for side, name, tensor in ends
+    )
+    parameters += [f"{prefix}_shapes *shapes"] * bundle.gives_shapes
+    return "".join(f",\n    {parameter}" for parameter in parameters)
+
+
+def _status_texts(bundle: Bundle, upper: str, statuses: Statuses) -> Iterator[str]:
     features = ", ".join(bundle.features)
     texts = {status.name: text.format(features=features) for status, text in _MEANINGS.items()}
-    for index, step in enumerate(step for step in steps if step.failure):
-        texts[f"{Status.BAD_VALUE.name} + {index}"] = step.problem
+    for first, causes in statuses.texts.items():
+        texts |= {f"{first.name} + {index}": text for text, index in causes.items()}
     for case, text in texts.items():
         yield f"    case {upper}_STATUS_{case}: return {c_string(text)};"
 
 
-def _macros(upper: str, side: str, name: str, tensor: Tensor) -> str:
+def _macros(upper: str, index: int, side: str, name: str, tensor: Tensor) -> str:
     macros = {
         "NAME": c_string(tensor.name),
+        "INDEX": index,
         "TYPE": f"{upper}_TYPE_{tensor.dtype.upper()}",
         "RANK": len(tensor.shape),
         "SHAPE": _braced(list(map(str, tensor.shape))),

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from relayq.errors import Error
-from relayq.ir import Function, IRModule, Node, TensorType, fixed
+from relayq.export.bundle.extents import Extent
+from relayq.ir import Function, IRModule, Node
 from relayq.ops import qnn
 from relayq.passes.quantization.meanings import Meaning, border_meanings, meanings
 from relayq.passes.quantization.realization.partition import partition_conversions
+from relayq.runtime.state import Pair, find_pairs, pairs_of
 
 
 class Port(NamedTuple):
@@ -32,7 +34,7 @@ class Tensor:
     """A code `q` stands for `(q - zero_point) * scale`. What is not a code has no scales."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # the most along each axis
     dtype: str
     scales: tuple[float, ...] = ()
     scale_axis: int | None = None  # where there is more than one scale
@@ -80,20 +82,39 @@ def _dequantized(param: Node, after: Function) -> Port:
     return Port(param.label, None)
 
 
-def describe(ports: Sequence[Port], kinds: Sequence[TensorType]) -> tuple[Tensor, ...]:
-    return tuple(_describe(*port, kind) for port, kind in zip(ports, kinds, strict=True))
+def state_of(mod: IRModule, interface: Interface) -> tuple[Pair, ...]:
+    """The module's pairs in the interface; none if a conversion that is left out parts one."""
+    function, pairs = interface.function, pairs_of(mod)
+    if function is mod.main:
+        return pairs
+    inputs, outputs = (
+        {port.name: name for port, name in zip(ports, names, strict=True) if not port.meaning}
+        for ports, names in (
+            (interface.inputs, [param.label for param in function.params]),
+            (interface.outputs, function.output_names),
+        )
+    )
+    if not all(pair.input in inputs and pair.output in outputs for pair in pairs):
+        return ()
+    return find_pairs(function, {outputs[pair.output]: inputs[pair.input] for pair in pairs})
 
 
-def _describe(name: str, meaning: Meaning | None, kind: TensorType) -> Tensor:
-    shape = fixed(kind.shape)
+def describe(
+    ports: Sequence[Port], nodes: Iterable[Node], extents: Sequence[Extent]
+) -> tuple[Tensor, ...]:
+    ends = zip(ports, nodes, extents, strict=True)
+    return tuple(_describe(*port, extent.shape, node.dtype) for port, node, extent in ends)
+
+
+def _describe(name: str, meaning: Meaning | None, shape: tuple[int, ...], dtype: str) -> Tensor:
     scale, zero_point = meaning or (None, None)
     if scale is not None and zero_point is not None and np.size(scale):
         scale = np.asarray(scale)
         scales = tuple(scale.astype(np.float32).ravel().tolist())
         if len(set(scales)) == 1:
-            return Tensor(name, shape, kind.dtype, scales[:1], None, int(zero_point))
+            return Tensor(name, shape, dtype, scales[:1], None, int(zero_point))
         sizes = enumerate(scale.shape, len(shape) - scale.ndim)  # it broadcasts to the shape
         axes = [axis for axis, size in sizes if axis >= 0 and size == shape[axis] == scale.size]
         if len(axes) == 1:
-            return Tensor(name, shape, kind.dtype, scales, axes[0], int(zero_point))
-    return Tensor(name, shape, kind.dtype)
+            return Tensor(name, shape, dtype, scales, axes[0], int(zero_point))
+    return Tensor(name, shape, dtype)

@@ -19,12 +19,20 @@ extern "C" {
 #define @{PREFIX}_WORKSPACE_SIZE @workspace_size
 #define @{PREFIX}_POOL_SIZE @pool_size
 
+@if state
+/* A fourth region, for @{prefix}_step. It holds no address, so memcpy gives a stream of its own. */
+#define @{PREFIX}_STATE_SIZE @state_size
+
+@end state
 #define @{PREFIX}_MAX_THREADS @max_threads
 #define @{PREFIX}_INPUT_COUNT @input_count
 #define @{PREFIX}_OUTPUT_COUNT @output_count
 
 /* A tensor needs only the alignment of its elements. Where it has a scale, an element q stands
  * for (q - ZERO_POINT) * SCALE, or for (q - ZERO_POINT) * SCALES[i] at index i of the axis AXIS.
+@if gives_shapes
+ * SHAPE, ELEMENTS and SIZE are the largest that any call can have.
+@end gives_shapes
  */
 @tensor_macros
 
@@ -44,12 +52,49 @@ typedef struct {
     void *pool; /* from @{prefix}_start_threads, or NULL to use the calling thread alone */
 } @{prefix}_memory;
 
+@if sizes
+@size_macros
+
+/* The sizes of one call. Each is from 0 to its maximum. */
+typedef struct {
+@size_fields
+} @{prefix}_sizes;
+
+@end sizes
+@if gives_shapes
+/* The shapes that a call's tensors had; each is dense at its own. A call may be given NULL. */
+typedef struct {
+@shape_fields
+} @{prefix}_shapes;
+
+@end gives_shapes
+@if sizes
+/* The shapes that a call needs room for. One that the data decides is given at its largest. */
+int @{prefix}_shapes_for(const @{prefix}_sizes *sizes, @{prefix}_shapes *shapes);
+
+@end sizes
 /* Computes the outputs. It allocates nothing, and may be called from several threads at once.
  * No output may overlap an input. Every function here returns @{PREFIX}_STATUS_OK on success.
  */
 int @{prefix}_run(
     const @{prefix}_memory *memory@parameters);
 
+@if state
+/* The same, with these tensors kept in `state`:
+@state_rows
+ * With any status but OK, the state stays as it was. Sizes that only the state has are not read.
+ */
+int @{prefix}_step(
+    const @{prefix}_memory *memory,
+    void *state@step_parameters);
+
+/* Starts a stream, from zeros and empty caches. Call it before the first step. */
+int @{prefix}_reset_state(void *state);
+
+/* Copies out one of the state's inputs, by its INDEX, and its shape. Either target may be NULL. */
+int @{prefix}_read_state(const void *state, int index, void *data, int64_t *shape);
+
+@end state
 /* Checks the processor and every byte of the weights: call it once, after loading them.
  * @{prefix}_run checks the processor too, but only the weights' size and their build's stamp.
  */

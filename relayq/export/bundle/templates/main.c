@@ -14,6 +14,21 @@
 
 enum { INPUTS = @{PREFIX}_INPUT_COUNT, TENSORS = INPUTS + @{PREFIX}_OUTPUT_COUNT };
 enum { HUGEPAGE = 2 << 20 };
+@if sizes
+
+static @{prefix}_sizes sizes;
+static const struct { const char *name; int64_t *value, most; } options[] = {
+@size_rows
+};
+enum { SIZES = sizeof options / sizeof *options };
+@end sizes
+@if gives_shapes
+
+static @{prefix}_shapes shapes;
+static const int64_t *const shape_of[] = {
+@shape_rows
+};
+@end gives_shapes
 
 static void usage(void)
 {
@@ -23,6 +38,11 @@ static void usage(void)
             "  -t  the number of threads, from 1 to %d (default: the most)\n"
             "  -r  run this many more times, and print the median time\n",
             @{PREFIX}_MAX_THREADS);
+@if sizes
+    for (int i = 0; i < SIZES; i++)
+        fprintf(stderr, "  -s %s=N  a size, up to %lld (default: the most)\n", options[i].name,
+                (long long)options[i].most);
+@end sizes
     for (int i = 0; i < TENSORS; i++) {
         const @{prefix}_tensor_info *tensor = @{prefix}_tensor(i);
         fprintf(stderr, "%s %s: %zu bytes\n", i < INPUTS ? "input" : "output", tensor->name,
@@ -53,6 +73,42 @@ static int count(const char *text, long most)
     return (int)number;
 }
 
+@if sizes
+static void set_size(const char *text)
+{
+    for (int i = 0; i < SIZES; i++) {
+        size_t length = strlen(options[i].name);
+        if (strncmp(text, options[i].name, length) || text[length] != '=') continue;
+        char *end;
+        *options[i].value = strtoll(text + length + 1, &end, 10);
+        if (!*end && end > text + length + 1) return;
+    }
+    usage();
+}
+
+@end sizes
+static size_t size_of(int index)
+{
+    const @{prefix}_tensor_info *tensor = @{prefix}_tensor(index);
+    size_t size = tensor->size;
+@if gives_shapes
+    for (int axis = 0; size && axis < tensor->rank; axis++)
+        size = size / tensor->shape[axis] * shape_of[index][axis];
+@end gives_shapes
+    return size;
+}
+
+@if gives_shapes
+static void print_shape(int index)
+{
+    const @{prefix}_tensor_info *tensor = @{prefix}_tensor(index);
+    printf("%s: [", tensor->name);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        printf("%s%lld", axis ? ", " : "", (long long)shape_of[index][axis]);
+    puts("]");
+}
+
+@end gives_shapes
 /* A large region is quicker to fill and to read in huge pages. */
 static void *allocate(size_t size)
 {
@@ -128,10 +184,16 @@ int main(int argc, char **argv)
 {
     const char *path = beside(argv[0], "@name.weights.bin");
     int threads = @{PREFIX}_MAX_THREADS, repeats = 0;
-    for (int option; (option = getopt(argc, argv, "w:t:r:")) != -1;) {
+@if sizes
+    for (int i = 0; i < SIZES; i++) *options[i].value = options[i].most;
+@end sizes
+    for (int option; (option = getopt(argc, argv, "w:t:r:@size_option")) != -1;) {
         if (option == 'w') path = optarg;
         else if (option == 't') threads = count(optarg, @{PREFIX}_MAX_THREADS);
         else if (option == 'r') repeats = count(optarg, INT_MAX);
+@if sizes
+        else if (option == 's') set_size(optarg);
+@end sizes
         else usage();
     }
     if (argc - optind != TENSORS) usage();
@@ -150,16 +212,22 @@ int main(int argc, char **argv)
     };
     require(@{prefix}_check(&memory));
 
+@if sizes
+    require(@{prefix}_shapes_for(&sizes, &shapes));
+@end sizes
     void *tensors[TENSORS];
     for (int i = 0; i < TENSORS; i++) {
-        size_t size = @{prefix}_tensor(i)->size;
+        size_t size = @first_size;
         tensors[i] = i < INPUTS ? load(files[i], size, "see the shape and type in @name.h")
                                 : allocate(size);
     }
 
     require(@{prefix}_start_threads(memory.pool, threads));
     run(&memory, tensors);
-    for (int i = INPUTS; i < TENSORS; i++) save(files[i], tensors[i], @{prefix}_tensor(i)->size);
+    for (int i = INPUTS; i < TENSORS; i++) save(files[i], tensors[i], size_of(i));
+@if gives_shapes
+    for (int i = INPUTS; i < TENSORS; i++) print_shape(i);
+@end gives_shapes
     if (repeats) measure(&memory, tensors, repeats);
     require(@{prefix}_stop_threads(memory.pool));
 
