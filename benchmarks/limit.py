@@ -24,7 +24,7 @@ class DotProducts:
         with v.loop(0, steps):
             for total in totals:
                 if v.isa.has_small_dot:  # a product of constants would be moved out of the loop
-                    total.value = v.isa.dot_small_bytes(total.value, total.value, operand)
+                    total.value = v.isa.dot_small_bytes(total.value, [total.value], [operand])
                 else:
                     total.value = v.isa.dot(total.value, operand, operand)
         for total in totals:

@@ -14,7 +14,7 @@ from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, Piece, cycles, even_share, per_task
 from relayq.kernels.cpu.isa import DOT_BYTES, Isa
-from relayq.kernels.cpu.leftovers import Leftovers, window_bytes
+from relayq.kernels.cpu.leftovers import Leftovers, best_chain, window_bytes
 from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
 from relayq.runtime import expressions
@@ -68,7 +68,8 @@ class GemmCode:
     windowed: bool = False
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
-    leftover_window: int = 0  # in bytes, if there are `Leftovers`
+    chain: int = 0  # the steps that are summed in 16 bits, if there are `Leftovers`
+    leftover_window: int = 0  # in bytes
     widens: bool = False  # the weights of int16 inputs lie as int8, and are widened when read
 
     def step_bytes(self, isa: Isa) -> int:
@@ -92,7 +93,7 @@ class _Gemm:
         self.inputs = v.arguments(Strided)
         self.out = Writer(v, code.epilogue)
         self.routes = v.arguments(Routes) if code.windowed else None
-        self.leftovers = v.arguments(Leftovers) if code.leftover_window else None
+        self.leftovers = v.arguments(Leftovers) if code.chain else None
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
@@ -143,21 +144,28 @@ class _Gemm:
         self, totals: list[list[Variable]], run: Run, weights: Variable, panel: Panel
     ) -> None:
         v, spare = self.v, self.code.spare_bytes
-        whole, dot = run.nbytes - spare, v.isa.dot_small_bytes if self.leftovers else self.dot
+        whole, chain = run.nbytes - spare, self.code.chain or 1
 
-        def step(k: Value) -> None:
-            vectors = self._next_weights(weights, panel)
+        def steps(k: Value) -> None:
+            vectors = [self._next_weights(weights, panel) for _ in range(chain)]
             for row, source in zip(totals, run.sources, strict=True):
-                add_products(v, row, v.load(source + k, self.sums), vectors, dot)
+                words = [v.load(source + k + n * DOT_BYTES, self.sums) for n in range(chain)]
+                if not self.leftovers:
+                    add_products(v, row, words[0], vectors[0], self.dot)
+                    continue
+                codes = [word.splat(v.isa.lanes) for word in words]
+                for total, links in zip(row, zip(*vectors, strict=True), strict=True):
+                    total.value = v.isa.dot_small_bytes(total.value, codes, links)
 
         pairs = whole & -2 * DOT_BYTES
         with v.loop(0, pairs, 2 * DOT_BYTES) as k:
-            step(k)
-            step(k + DOT_BYTES)
+            for first in range(0, 2, chain):
+                steps(k + first * DOT_BYTES)
             v.prefetch(self.ahead.value)
             self.ahead.value += 2 * self.panels.prefetch_step
-        with v.when(pairs < whole):
-            step(pairs)
+        if chain == 1:
+            with v.when(pairs < whole):
+                steps(pairs)
         if self.leftovers:
             self.leftovers.add(v, totals, panel.number, run, self.code.leftover_window)
         if spare:
@@ -240,10 +248,11 @@ def keep_panels(
 ) -> tuple[GemmCode, View, list[Leftovers]]:
     """The quickest code for these weights, where they lie, and its last arguments."""
     may_split = isa.has_small_dot and code.dtype == "uint8" and tap_bytes and not code.spare_bytes
-    if not (may_split and (parts := Leftovers.split(panels, tap_bytes, isa.lanes, constants))):
+    if not (may_split and panels.shape[1] > 1 and (chain := best_chain(panels, tap_bytes))):
         return code, constants.add(panels), []
-    code = replace(code, leftover_window=window_bytes(tap_bytes))
-    return code, constants.add(parts[0]), [parts[1]]
+    kept, leftovers = Leftovers.split(panels, chain, tap_bytes, isa.lanes, constants)
+    code = replace(code, chain=chain, leftover_window=window_bytes(tap_bytes))
+    return code, constants.add(kept), [leftovers]
 
 
 def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:

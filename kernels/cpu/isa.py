@@ -66,8 +66,10 @@ class Isa:
         even = _add_pairs((a & 255).view("int16"), w << 8 >> 8)
         return total + even + _add_pairs((a >> 8).view("int16"), w >> 8)
 
-    def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
-        """The same in fewer instructions, for weights whose pairs cannot overflow 16 bits."""
+    def dot_small_bytes(
+        self, total: Value, codes: Sequence[Value], weights: Sequence[Value]
+    ) -> Value:
+        """The same for a chain of steps, whose sums in each half of a word must fit 16 bits."""
         raise NotImplementedError
 
     def picked_pairs(self, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
@@ -129,9 +131,14 @@ class Avx2(Isa):
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         return total + _avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
 
-    def dot_small_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
-        pairs = _avx2("pmadd.ub.sw", "int16", codes.view("uint8"), weights.view("int8"))
-        return total + _avx2("pmadd.wd", "int32", *pairs.pair(1))
+    def dot_small_bytes(
+        self, total: Value, codes: Sequence[Value], weights: Sequence[Value]
+    ) -> Value:
+        first, *others = (
+            _avx2("pmadd.ub.sw", "int16", a.view("uint8"), w.view("int8"))
+            for a, w in zip(codes, weights, strict=True)
+        )
+        return total + _avx2("pmadd.wd", "int32", *sum(others, first).pair(1))
 
     def picked_pairs(self, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
         picked = _avx2("pshuf.b", "uint8", codes.view("uint8"), picks.view("uint8"))

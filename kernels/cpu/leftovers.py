@@ -1,12 +1,14 @@
 """Exact sums from a byte product that saturates.
 
-AVX2's `vpmaddubsw` adds two products in 16 bits, which is safe while the two weights add up to
-128 or less in size. Most pairs do. What the others have beyond that is left over for extra steps,
+AVX2's `vpmaddubsw` adds two products in 16 bits, and widening that sum takes a multiplier too. So a
+*chain* of two steps is added up before it is widened. That is safe while the weights of each sign
+that meet in one sum add up to 128 or less. What they have beyond that is left over for extra steps,
 in which each column picks the two inputs that it needs from a window of the row.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,11 +20,13 @@ from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.routes import Run
+from relayq.ops.bounds import SHORT_SUM_WEIGHT
 from relayq.runtime.views import ConstantPool
 
-LARGEST_PAIR = 128
-# With more extra steps than this, for each step, it is faster to widen the bytes.
-MOST_EXTRA_STEPS = 0.75
+# The time of a step, by the length of its chain, against that of an extra step.
+_STEP_COSTS = {1: 1.1, 2: 0.9}
+_WIDENING_COST = 1.85  # of a step that widens the bytes first, and so leaves nothing over
+_SAMPLED_PANELS = 4
 _WINDOWS = (16, 8, 4)  # bytes; a shuffle reaches no further than the first
 _INDEX = 4  # bytes
 
@@ -32,41 +36,61 @@ def window_bytes(tap_bytes: int) -> int:
     return next(size for size in _WINDOWS if size <= tap_bytes)
 
 
+def best_chain(panels: Array, tap_bytes: int) -> int:
+    """The quickest length for these int8 panels, or 0 if they are better widened."""
+    some = panels[:: -(-len(panels) // _SAMPLED_PANELS)]
+    costs = {0: _WIDENING_COST}
+    for chain, cost in _STEP_COSTS.items():
+        if chain == 1 or tap_bytes % (chain * DOT_BYTES) == 0:  # a run may start at any tap
+            costs[chain] = cost + _Cuts(some, chain, tap_bytes).extras.mean()
+    return min(costs, key=costs.__getitem__)
+
+
+class _Cuts:
+    """What each too large sum loses, and the extra steps that make up for it."""
+
+    def __init__(self, panels: Array, chain: int, tap_bytes: int) -> None:
+        count, steps, width = len(panels), panels.shape[1] - 1, panels.shape[2]  # after the sums
+        self.places, self.weights = _excess(panels, chain)
+        word, byte = np.divmod(self.places, DOT_BYTES)
+        step, self.columns = np.divmod(word, width)
+        panel, step = np.divmod(step, steps + 1)
+        depth = (step - 1) * DOT_BYTES + byte
+        window, in_tap = window_bytes(tap_bytes), depth % tap_bytes
+        self.picks = in_tap - np.minimum(in_tap // window * window, tap_bytes - window)
+        self.starts = panel * steps + (depth - self.picks) // DOT_BYTES
+        self.ranks = _ranks(self.starts * width + self.columns)
+        self.extras = np.zeros(count * steps, np.int32)  # of the window that starts at each step
+        for turn in range(0, self.ranks.max(initial=0) + 1, 2):
+            self.extras[self.starts[self.ranks == turn]] += 1
+
+
 class Leftovers(NamedTuple):
     # For each extra step, a vector of picks and one of weights. Half `h` of a word is vector `h`'s.
     vectors: Pointer
     offsets: Pointer  # where each one's window starts, in the depth
     firsts: Pointer  # for each step of each panel, the number of extra steps before it
     panel_steps: Word
+    panel_extras: Word  # on average
 
     @staticmethod
     def split(
-        panels: Array, tap_bytes: int, lanes: int, constants: ConstantPool
-    ) -> tuple[Array, Leftovers] | None:
-        """Int8 panels without what is left over, and that; None if it is too much."""
-        count, steps = len(panels), panels.shape[1] - 1  # a panel starts with sums
-        pairs, excess = _large_pairs(panels)
-        step, column, byte, weight = _cuts(pairs, excess, panels.shape[2])
-        panel, step = np.divmod(step, steps + 1)
-        depth = (step - 1) * DOT_BYTES + byte
-        window, in_tap = window_bytes(tap_bytes), depth % tap_bytes
-        pick = in_tap - np.minimum(in_tap // window * window, tap_bytes - window)
-        start = panel * steps + (depth - pick) // DOT_BYTES
-        rank = _ranks(start * panels.shape[2] + column)
-        extras = np.zeros(count * steps, np.int32)  # of the window that starts at each step
-        for turn in range(0, rank.max(initial=0) + 1, 2):
-            extras[start[rank == turn]] += 1
-        firsts = np.append(0, extras.cumsum())
-        if firsts[-1] > MOST_EXTRA_STEPS * count * steps:
-            return None
-        kept = panels.copy(order="C")
-        kept.view(np.int8).ravel()[2 * pairs] -= excess.astype(np.int8)
+        panels: Array, chain: int, tap_bytes: int, lanes: int, constants: ConstantPool
+    ) -> tuple[Array, Leftovers]:
+        """Int8 panels without what is left over, and that."""
+        kept, steps = panels.copy(order="C"), panels.shape[1] - 1
+        cuts = _Cuts(kept, chain, tap_bytes)
+        np.subtract.at(kept.view(np.int8).ravel(), cuts.places, cuts.weights.astype(np.int8))
+        firsts = np.append(0, cuts.extras.cumsum())
         vectors = np.zeros((firsts[-1], 2, lanes, 2, 2), np.int8)
-        places = (firsts[start] + rank // 2, slice(None), column % lanes, column // lanes, rank % 2)
-        vectors[places] = np.stack([pick, weight], 1)
-        offsets = np.tile(np.arange(steps) * DOT_BYTES, count).repeat(extras)
+        half, lane = np.divmod(cuts.columns, lanes)
+        extra = firsts[cuts.starts] + cuts.ranks // 2
+        vectors[extra, :, lane, half, cuts.ranks % 2] = np.stack([cuts.picks, cuts.weights], 1)
+        offsets = np.tile(np.arange(steps) * DOT_BYTES, len(kept)).repeat(cuts.extras)
         tables = (vectors, offsets.astype(np.int32), firsts.astype(np.int32))
-        return kept, Leftovers._make([*(constants.add(x).address for x in tables), steps])
+        return kept, Leftovers._make(
+            [*(constants.add(x).address for x in tables), steps, -(-len(vectors) // len(kept))]
+        )
 
     def add(
         self,
@@ -77,12 +101,13 @@ class Leftovers(NamedTuple):
         window: int,
     ) -> None:
         """Takes the extra steps of a run of inputs."""
-        lanes = v.isa.lanes
+        lanes, size = v.isa.lanes, 2 * v.isa.lanes * DOT_BYTES
         at = self.firsts + (panel * self.panel_steps + run.first_step) * _INDEX
         start, end = (_index(v, at + skip * _INDEX) for skip in (0, run.nbytes // DOT_BYTES))
         with v.loop(start, end) as extra:
             offset = _index(v, self.offsets + extra * _INDEX) - run.first_step * DOT_BYTES
-            both = v.load(self.vectors + extra * (2 * lanes * DOT_BYTES), "int32", 2 * lanes)
+            both = v.load(self.vectors + extra * size, "int32", 2 * lanes)
+            v.prefetch(self.vectors + (extra + self.panel_extras) * size)
             for row, source in zip(totals, run.sources, strict=True):
                 words = v.load(source + offset, "int32", window // DOT_BYTES)
                 codes = words.shuffle([lane % (window // DOT_BYTES) for lane in range(lanes)])
@@ -91,27 +116,30 @@ class Leftovers(NamedTuple):
                     total.value += half
 
 
-def _large_pairs(panels: Array) -> tuple[Array, Array]:
-    """Where the pairs are that are too large, and by how much."""
-    pairs = np.ascontiguousarray(panels).view(np.int16)
-    sums = pairs << 8
-    sums >>= 8
-    sums += pairs >> 8
-    sums[:, 0] = 0
-    large = np.flatnonzero(np.abs(sums) > LARGEST_PAIR)
-    sizes = sums.ravel()[large]
-    return large, sizes - sizes.clip(-LARGEST_PAIR, LARGEST_PAIR)
-
-
-def _cuts(pairs: Array, excess: Array, width: int) -> tuple[Array, ...]:
-    """The step, column, byte and size of each cut.
-
-    One of more than half the limit comes as two, so that any two cuts are a safe pair.
-    """
-    first = excess.clip(-LARGEST_PAIR // 2, LARGEST_PAIR // 2)
-    is_long = first != excess
-    word, byte = np.divmod(2 * np.append(pairs, pairs[is_long]), DOT_BYTES)
-    return *np.divmod(word, width), byte, np.append(first, (excess - first)[is_long])
+def _excess(panels: Array, chain: int) -> tuple[Array, Array]:
+    """The bytes to cut, and by how much. No cut is over half the limit, so any two are safe."""
+    weights = np.ascontiguousarray(panels).view(np.int8)
+    count, steps, step_bytes = weights.shape
+    pairs = weights.view(np.int16)[:, 1:]
+    low, high = pairs << 8 >> 8, pairs >> 8
+    members = (np.arange(chain)[:, None] * step_bytes + np.arange(2)).ravel()
+    places, cuts = [np.empty(0, np.intp)], [np.empty(0, np.int16)]
+    for sign, keep in ((1, np.maximum), (-1, np.minimum)):
+        sums = keep(low, 0) + keep(high, 0)
+        sums = functools.reduce(np.add, (sums[:, link::chain] for link in range(chain))) * sign
+        found = np.flatnonzero(sums > SHORT_SUM_WEIGHT)
+        panel, group, pair = np.unravel_index(found, sums.shape)
+        firsts = (panel * steps + 1 + group * chain) * step_bytes + 2 * pair
+        excess = sums.ravel()[found] - SHORT_SUM_WEIGHT
+        sizes = weights.ravel()[firsts[:, None] + members].astype(np.int16) * sign
+        while len(excess):
+            largest = np.arange(len(excess)), sizes.argmax(1)
+            cut = np.minimum(np.minimum(excess, sizes[largest]), SHORT_SUM_WEIGHT // 2)
+            places.append(firsts + members[largest[1]])
+            cuts.append(cut * sign)
+            sizes[largest] -= cut
+            firsts, sizes, excess = (x[excess > cut] for x in (firsts, sizes, excess - cut))
+    return np.concatenate(places), np.concatenate(cuts)
 
 
 def _ranks(keys: Array) -> Array:

@@ -108,12 +108,15 @@ def test_extreme_bytes_do_not_saturate(target):
 
 @pytest.mark.parametrize("large_share", [0, 0.004, 0.15])
 @pytest.mark.parametrize("window", [(), (2, 3), (5,)])
-def test_a_few_large_weights_among_small_ones_do_not_saturate(target, large_share, window):
-    """Pairs of 64 are the largest that 16 bits hold, and 64 with 65 the least that they do not."""
+@pytest.mark.parametrize("small", [32, 64])
+def test_a_few_large_weights_among_small_ones_do_not_saturate(target, large_share, window, small):
+    """Two weights of 64, or four of 32, are the largest that 16 bits hold."""
     rng = np.random.default_rng(0)
     shape = (37, 24, *window)
     signs = np.where(np.arange(37) % 2, 1, -1).reshape(-1, *[1] * (len(shape) - 1))
-    sizes = np.where(rng.random(shape) < large_share, rng.choice([65, 127, 128], shape), 64)
+    sizes = np.where(
+        rng.random(shape) < large_share, rng.choice([small + 1, 127, 128], shape), small
+    )
     weights = const(np.minimum(signs * sizes, 127), "int8")
     x = np.where(rng.random((9, 24, *(n + 4 for n in window))) < 0.8, 255, 7).astype(np.uint8)
     op, attrs = (qnn.conv, {"padding": [(1, 2)] * len(window)}) if window else (qnn.dense, {})
