@@ -50,6 +50,7 @@ class QConfig:
     max_drop: float | None = None
     bias_correction: bool = True
     error_feedback: bool = True
+    headroom: bool = True
     smooth: bool = True
     equalize: bool = True
     row_scales: bool = True

@@ -12,7 +12,7 @@ from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.config import QConfig
 
 # Each is also the option that allows it.
-SMOOTH, EQUALIZE = "smooth", "equalize"
+SMOOTH, EQUALIZE, HEADROOM = "smooth", "equalize", "headroom"
 BIAS_CORRECTION, ERROR_FEEDBACK = "bias_correction", "error_feedback"
 
 

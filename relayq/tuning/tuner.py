@@ -17,12 +17,14 @@ from relayq.passes.quantization.attributes import ACCURACY, SIZES
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes, node_macs
 from relayq.passes.quantization.methods.balancing import Balance, Group, equalizable, smoothable
+from relayq.passes.quantization.methods.headroom import gains_by_headroom
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.sharing import sharing_weights
 from relayq.passes.quantization.recipe import (
     BIAS_CORRECTION,
     EQUALIZE,
     ERROR_FEEDBACK,
+    HEADROOM,
     SMOOTH,
     Recipe,
 )
@@ -34,6 +36,7 @@ from relayq.tuning.constants import (
     AMPLE_DB,
     CHANCE_DB,
     DEFAULT_DB,
+    HEADROOM_DB,
     LEAST_INTEGER_SHARE,
     RUINED_DB,
 )
@@ -113,6 +116,9 @@ class _Tuner:
                 self._goal = self._sqnr_goal(has_int16=True)
                 trial = trial._replace(verdict=self._goal(trial.calibrated, trial.noise))
             trial = self._searched(trial)
+        is_plain = config.per_channel and config.nbit_weight == 8
+        if config.adaptive and config.headroom and is_plain and trial.verdict.is_met:
+            trial = self._with_headroom(trial)
         if config.calibrate_mode == "auto" and config.bias_correction and not config.metric:
             trial = self._recentred(trial)
         self._report(trial)
@@ -194,6 +200,21 @@ class _Tuner:
                 trial, builder = applied(free)
         self._builder = builder
         return trial
+
+    def _with_headroom(self, start: Trial) -> Trial:
+        names = [
+            name
+            for name, choice in start.recipe.layers.items()
+            if choice.input.dtype == "uint8" and name not in self._sharing
+            if all(gains_by_headroom(node, self._sizes) for node in self._nodes[name])
+        ]
+        if not names:
+            return start
+        trial = self._checked(start.recipe.with_method(HEADROOM, names), self._builder)
+        if trial.noise.sqnr_db < start.noise.sqnr_db - HEADROOM_DB:
+            return start
+        verdict = self._goal(trial.calibrated, trial.noise)
+        return trial._replace(verdict=verdict) if verdict.is_met else start
 
     def _recentred(self, trial: Trial) -> Trial:
         mod, checker = trial.calibrated, self._checker
