@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from relayq.ir import Node
+from relayq.ir import Node, Role
 from relayq.kernels.common.epilogue import Epilogue, Instruction, tables_of
 from relayq.kernels.common.strided import Strided
 from relayq.kernels.common.values import Value, bytes_of, concatenate
@@ -96,6 +96,11 @@ class Writer:
                 skipped += part.lanes or 1
 
 
+def _joined(parts: Sequence[Value], lanes: int) -> Value:
+    is_one = all(part is parts[0] for part in parts) and (len(parts) == 1 or not parts[0].lanes)
+    return parts[0] if is_one else concatenate([part.splat(lanes) for part in parts])
+
+
 @dataclass
 class _Tile:
     """Evaluates an epilogue on one tile, making each value once."""
@@ -154,9 +159,23 @@ class _Tile:
         if number not in self.instructions:
             return self._operand(number, row, vector)
         if (number, row, vector) not in self.made:
-            inputs = [self._value(x, row, vector) for x in self.instructions[number].inputs]
-            self.made[number, row, vector] = self._apply(number, inputs, self.lanes)
+            cells = self._together(number, row, vector)
+            inputs = [
+                _joined([self._value(x, *cell) for cell in cells], self.lanes)
+                for x in self.instructions[number].inputs
+            ]
+            result = self._apply(number, inputs, len(cells) * self.lanes)
+            for index, cell in enumerate(cells):
+                self.made[(number, *cell)] = result.part(index * self.lanes, self.lanes)
         return self.made[number, row, vector]
+
+    def _together(self, number: int, row: int, vector: int) -> list[tuple[int, int]]:
+        """A long formula takes several registers at once, or the core would wait on each step."""
+        isa, instruction = self.writer.v.isa, self.instructions[number]
+        is_long = instruction.op.quantization is Role.POINTWISE and instruction.dtype == "float32"
+        count = isa.interleaved if is_long and self.lanes == isa.lanes else 1
+        cells = [(r, column) for column in range(self.width) for r in range(len(self.rows))]
+        return cells[cells.index((row, vector)) // count * count :][:count]
 
     def _apply(self, number: int, inputs: Sequence[Value], lanes: int) -> Value:
         instruction = self.instructions[number]

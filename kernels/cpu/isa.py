@@ -35,6 +35,7 @@ class Isa:
     masked_bytes: ClassVar[float] = math.inf
     has_small_dot: ClassVar[bool] = False  # whether it has `dot_small_bytes` and `picked_pairs`
     picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
+    interleaved: ClassVar[int] = 1  # the vectors that go through a long formula side by side
     # The rows of a matrix tile, by its width in vectors: as many as the registers hold.
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 5}
     byte_tiles: ClassVar[Tiles] = {1: 6, 2: 4}
@@ -122,6 +123,7 @@ class Avx2(Isa):
     optional: ClassVar[frozenset[str]] = frozenset()
     lanes = 8
     masked_bytes = 4
+    interleaved = 4
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 6}
     byte_tiles: ClassVar[Tiles] = {1: 8, 2: 4}
     bytes_cost: ClassVar[float] = 4
@@ -173,6 +175,7 @@ class Avx512Vnni(AvxVnni):
     lanes = 16
     masked_bytes = 1
     picks_lanes = True
+    interleaved = 1
     float_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 8, 4: 6}
     byte_tiles: ClassVar[Tiles] = float_tiles
 
