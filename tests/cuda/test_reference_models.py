@@ -32,10 +32,11 @@ PRODUCTS = {Engine.MMA: "mma.sync.aligned.m16n8k32", Engine.DP4A: "dp4a", Engine
 
 @functools.lru_cache(maxsize=1)
 def quantized(name):
-    """Two samples are too few for accuracy, so none is asked for, and no search runs."""
+    """Two samples are too few for accuracy, so none is asked for, and no weights are fitted."""
     imported = relayq.frontend.from_onnx(zoo_model(name))
     feeds = workloads.load_or_random(name, zoo.SHARED, samples=1)[0].calibration[:2]
-    return relayq.quantize(*imported, feeds, min_sqnr_db=-10), feeds
+    quick = {"min_sqnr_db": -10, "error_feedback": False, "headroom": False}
+    return relayq.quantize(*imported, feeds, **quick), feeds
 
 
 @functools.cache
