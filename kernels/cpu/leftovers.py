@@ -119,7 +119,7 @@ class Leftovers(NamedTuple):
 def _excess(panels: Array, chain: int) -> tuple[Array, Array]:
     """The bytes to cut, and by how much. No cut is over half the limit, so any two are safe."""
     weights = np.ascontiguousarray(panels).view(np.int8)
-    count, steps, step_bytes = weights.shape
+    _, steps, step_bytes = weights.shape
     pairs = weights.view(np.int16)[:, 1:]
     low, high = pairs << 8 >> 8, pairs >> 8
     members = (np.arange(chain)[:, None] * step_bytes + np.arange(2)).ravel()
