@@ -141,7 +141,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1:
         return b
-    if not may_hold(zero(a - b), zero(a - 1), zero(b - 1)):
+    if isinstance(a - b, int) or not may_hold(zero(a - b), zero(a - 1), zero(b - 1)):
         raise Error(f"sizes {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b

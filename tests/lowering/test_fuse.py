@@ -68,9 +68,9 @@ def test_work_on_a_small_operand_is_not_repeated_for_every_element():
     assert groups("return add(%x, exp(mean(%x, axes=[1])))") == [["mean", "exp"], ["add"]]
 
 
-def test_work_on_sizes_alone_is_left_for_the_plan():
+def test_work_on_sizes_alone_is_a_kernel_like_any_other():
     body = 'return add(%x, exp(cast(sizes(values=[<n>], shape=[]), dtype="float32")))'
-    assert groups(body) == ["cast", "exp", ["add"]]
+    assert groups(body) == [["cast", "exp"], ["add"]]
 
 
 def test_an_operator_without_code_splits_the_chain():
