@@ -40,7 +40,15 @@ subprocess.run(["./digits", "image.raw", "logits.raw"], cwd=folder, check=True)
 same = (folder / "logits.raw").read_bytes() == relayq.build(qmod)(image).tobytes()
 print(f"\nC gives the same bytes as in Python: {same}")
 
-# 4. Now a program of your own. The header has the size of everything and you own all the
+# 4. With a bound in place of a shape, each call gives its own size.
+
+relayq.export.to_bundle(qmod, folder / "any", name="digits", max_shape=(64, 1, 8, 8))
+data["images"][:5].tofile(folder / "any" / "images.raw")
+subprocess.run(["make", "--silent"], cwd=folder / "any", check=True)
+command = ["./digits", "-s", "batch=5", "images.raw", "logits.raw"]
+print(subprocess.check_output(command, cwd=folder / "any", text=True))
+
+# 5. Now a program of your own. The header has the size of everything and you own all the
 # memory, so this one needs no malloc. With the weights embedded, it needs no file either.
 
 folder /= "embedded"
@@ -79,4 +87,4 @@ size = (folder / "read_digits").stat().st_size
 print(f"A program of {size:,} bytes reads {right} of {len(data['labels'])} digits correctly.")
 scratch.cleanup()
 
-# docs/bundles.md has threads, integer inputs and outputs, and cross-compiling.
+# docs/bundles.md has state, threads, integer inputs and outputs, and cross-compiling.

@@ -203,6 +203,7 @@ def test_any_name_of_a_size_is_a_member_in_c_and_cpp(tmp_path):
         run(compiler, language, *STRICT, "-c", "model.h", "-o", "header.o", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_takes_bounds(tmp_path):
     relayq.save(taking(a=("n", 3), b=("n", "m")), tmp_path / "m.rq")
     words = ["-m", "relayq", "bundle", tmp_path / "m.rq", "-o", tmp_path]

@@ -69,6 +69,20 @@ def test_a_failed_call_leaves_the_state_as_it_was(cached):
         follows(loaded, state, stream, chunks(2))
 
 
+def test_a_failed_first_step_leaves_zeros_in_a_cache_that_a_chunk_sizes(tmp_path):
+    n = symbol("n")
+    mask, ids, past = var("mask", (n,)), var("ids", (1,), "int64"), var("past", (n,))
+    longer = ops.concatenate(past, ops.relu(ops.reduce_sum(mask, axes=(0,))), axis=0)
+    mod = module([mask, ids, past], y=ops.take(longer, ids, axis=0), longer=longer)
+    loaded = Loaded(mod, tmp_path, max_shape={"n": 8}, state={"longer": "past"})
+    state = loaded.new_state()
+    with pytest.raises(RefusedError, match="out of range"):
+        loaded.run({"mask": np.ones(2, np.float32), "ids": np.array([9])}, {"n": 2}, state)
+    assert loaded.read(state)["past"].tolist() == [0]
+    loaded.run({"mask": np.ones(4, np.float32), "ids": np.array([0])}, {"n": 4}, state)
+    assert loaded.read(state)["past"].tolist() == [0, 0, 0, 0, 4]
+
+
 def test_a_copy_goes_its_own_way_and_a_reset_starts_again(cached):
     loaded, model = cached
     state, stream = loaded.new_state(), model.stream()

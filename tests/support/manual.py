@@ -181,6 +181,7 @@ def run_shell(script):
 
 
 def run_c(statements):
-    command = ["cc", "-Ibuild", "-xc", "-", "-xnone", "build/digits.o", "-lm", "-pthread"]
+    objects = map(str, Path("build").glob("*.o"))
+    command = ["cc", "-Ibuild", "-xc", "-", "-xnone", *objects, "-lm", "-pthread"]
     subprocess.run(command, input=_C_PROGRAM % statements, text=True, check=True)
     subprocess.run(["./a.out"], check=True)

@@ -71,6 +71,7 @@ def run(args: argparse.Namespace) -> Result:
 
 def _summary(bundle: Bundle) -> str:
     sides = {"input": bundle.inputs, "output": bundle.outputs}
+    varies = {"input": bool(bundle.sizes), "output": bundle.gives_shapes}
     weights = f"{bundle.weights_size:,} of weights" if bundle.weights_size else "weights embedded"
     files = [
         f"{stem}{number if len(tensors) > 1 else ''}.raw"
@@ -84,7 +85,7 @@ def _summary(bundle: Bundle) -> str:
         f"{bundle.code_size:,} bytes of code, {bundle.workspace_size:,} of workspace, {weights}.",
         *(f"  size {name}: 0 to {most:,}" for name, most in bundle.sizes.items()),
         *(
-            f"  {side} {t.name}: {'up to ' * bundle.gives_shapes}{t.dtype}{list(t.shape)}"
+            f"  {side} {t.name}: {'up to ' * varies[side]}{t.dtype}{list(t.shape)}"
             for side in sides
             for t in sides[side]
         ),

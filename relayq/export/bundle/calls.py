@@ -13,7 +13,7 @@ from relayq.export.bundle.image import Steps
 from relayq.export.bundle.native import Body, Status
 from relayq.export.bundle.planning import Planned, Routine, capacities
 from relayq.export.bundle.pool import Pool
-from relayq.export.bundle.state import Field, Layout
+from relayq.export.bundle.state import Field, Layout, is_new
 from relayq.export.bundle.statuses import Statuses
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Index
@@ -157,6 +157,9 @@ class Call:
                 )
                 tensors[storage, index] = Region(next(arguments), nbytes, itemsize, is_written)
         _check_regions(v, [*tensors.values(), *memory.values()])
+        if self.state:  # a first step that failed may have written to what it extends
+            with v.when(is_new(v, state := memory["state"].start)):
+                self.state.clear(v, state, (x for x in self._slots if x.axis is not None))
 
         starts = {key: memory["workspace"].start + start for key, start in self._starts.items()}
         starts |= {key: region.start for key, region in tensors.items()}
@@ -227,15 +230,15 @@ class Call:
 
 def _resume(v: Body, sizes: CallSizes, layout: Layout, state: Value) -> None:
     """Take the sizes that only the state has, and hold the others to its shapes."""
-    is_new = v.load(state + Field.HAS_STARTED * WORD).equals(0)
+    is_first = is_new(v, state)
     for name, first in layout.first.items():
         sizes.bind(
-            name, is_new.select(sizes.of(first), v.load(state + next(layout.places(name)) * WORD))
+            name, is_first.select(sizes.of(first), v.load(state + next(layout.places(name)) * WORD))
         )
     for slot in layout.slots:
         problem = f"the state {slot.pair.input!r} so far does not fit these sizes; reset it"
         for size, held in zip(slot.kind.shape, slot.shape(v, state), strict=True):
-            sizes.require(is_new | held.equals(sizes.of(size)), problem)
+            sizes.require(is_first | held.equals(sizes.of(size)), problem)
 
 
 def _check_regions(v: Body, regions: Sequence[Region]) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -132,8 +132,7 @@ class Layout:
             v.store_words(state, [tag, False])
             for slot in self.slots:
                 slot.set_shape(v, state, slot.first)
-                if all(dims.substitute(size, self.first) != 0 for size in slot.kind.shape):
-                    _fill(v, state + slot.offset, slot)
+            self.clear(v, state, self.slots)
         with library.function("read_state", 4, public=True) as v:
             state, index, data, shape = v.given
             require_state(v, state, tag)
@@ -143,12 +142,22 @@ class Layout:
                     v.leave(Status.OK)
             v.leave(Status.WRONG_STATE)
 
+    def clear(self, v: Body, state: Value, slots: Iterable[Slot]) -> None:
+        """A cache that starts empty is not touched, so its pages need not be resident."""
+        for slot in slots:
+            if all(dims.substitute(size, self.first) != 0 for size in slot.kind.shape):
+                _fill(v, state + slot.offset, slot)
+
     def places(self, name: str) -> Iterator[int]:
         """The fields that hold a symbol's value."""
         for slot in self.slots:
             for axis, size in enumerate(slot.kind.shape):
                 if isinstance(size, Symbolic) and size.name == name:
                     yield slot.shape_field + axis
+
+
+def is_new(v: Body, state: Value) -> Value:
+    return v.load(state + Field.HAS_STARTED * WORD).equals(0)
 
 
 def require_state(v: Body, state: Value, tag: int) -> None:
