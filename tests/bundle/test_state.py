@@ -13,6 +13,7 @@ from relayq.ops import indexing
 from relayq.runtime.state import with_state
 from support.bundles import Loaded, RefusedError, assert_same_bytes, fenced, run_c
 from support.kernels import var
+from support.onnx_models import parse_onnx
 from support.streams import CACHE, WIDTH, decoder, module, normal, recurrent
 
 HIDDEN = {"h_next": "h"}
@@ -187,6 +188,24 @@ def test_a_program_may_pass_the_state_by_hand_or_leave_it_to_the_step(tmp_path):
         }"""
     shown = list(map(int, run_c(tmp_path, source, "model.o").split()))
     assert shown == [0, WIDTH, 1, Status.WRONG_STATE, Status.OVERLAP]
+
+
+@pytest.mark.parametrize("integer_io", [False, True])
+def test_an_exposed_state_is_still_an_argument_of_the_run(integer_io, tmp_path):
+    text = """g (float[2, 1, 16] x) => (y) {
+        a = MatMul(x, first)
+        y = GRU<hidden_size = 4>(a, w, r)
+    }"""
+    weights = {"first": normal(16, 16), "w": normal(1, 12, 16) / 9, "r": normal(1, 12, 4)}
+    imported = relayq.frontend.from_onnx(parse_onnx(text, **weights), expose_state=True)
+    qmod = relayq.quantize(*imported, [normal(2, 1, 16, seed=seed) for seed in range(20)])
+    loaded = Loaded(qmod, tmp_path, integer_io=integer_io)
+    x, h = loaded.bundle.inputs
+    feed = {x.name: normal(2, 1, 16).astype(x.dtype), h.name: np.zeros(h.shape, h.dtype)}
+    by_hand = loaded.run(feed)
+    assert len(by_hand) == 2
+    stepped = loaded.run({x.name: feed[x.name]}, state=loaded.new_state())
+    assert_same_bytes(stepped.values(), [by_hand["y"]])
 
 
 def test_a_cache_needs_a_bound(tmp_path):

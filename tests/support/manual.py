@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -182,6 +183,7 @@ def run_shell(script):
 
 def run_c(statements):
     objects = map(str, Path("build").glob("*.o"))
-    command = ["cc", "-Ibuild", "-xc", "-", "-xnone", *objects, "-lm", "-pthread"]
+    headers = (f"-include{path}" for path in Path("build").glob("*.h"))
+    command = ["cc", "-Ibuild", *headers, "-xc", "-", "-xnone", *objects, "-lm", "-pthread"]
     subprocess.run(command, input=_C_PROGRAM % statements, text=True, check=True)
     subprocess.run(["./a.out"], check=True)

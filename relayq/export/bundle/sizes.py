@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from relayq.backend.schedule import bodies_of
 from relayq.errors import Error
 from relayq.export.bundle.state import StateSizes
 from relayq.ir import Function, Node, Symbolic, dims
-from relayq.runtime.expressions import Variable, at_most, less
+from relayq.runtime.expressions import Size, Variable, at_most, less
 from relayq.runtime.program import Assign, Block, Branch, Guard, Loop, instructions
 from relayq.runtime.shapes import given_sizes, named_sizes
 
@@ -107,8 +107,7 @@ def sources_of(function: Function) -> dict[str, Node]:
 def loop_results(block: Block) -> dict[str, str]:
     """For a loop's counter, or a size that it carries, the symbol that has its last value."""
     results: dict[str, str] = {}
-    ordered = [block, *_inner_blocks(block)]
-    for each in ordered:
+    for each in (block, *_inner_blocks(block)):
         for index, loop in enumerate(each):
             if not isinstance(loop, Loop):
                 continue
@@ -135,7 +134,7 @@ def with_bounds(block: Block, bounds: Mapping[str, int], sources: Mapping[str, N
     """With a guard wherever the data gives a bounded size its value."""
     results = loop_results(block)
 
-    def guards(name: str, compare: Any) -> Iterator[Guard]:
+    def guards(name: str, compare: Callable[[Size, Size], Size]) -> Iterator[Guard]:
         for symbol in dict.fromkeys((name, results.get(name, name))):
             if symbol in bounds and (node := sources.get(symbol)):
                 problem = (
@@ -144,9 +143,9 @@ def with_bounds(block: Block, bounds: Mapping[str, int], sources: Mapping[str, N
                 )
                 yield Guard(compare(Variable(name), bounds[symbol]), problem)
 
-    def guarded(instructions: Block) -> Block:
+    def guarded(plain: Block) -> Block:
         written: Block = []
-        for each in instructions:
+        for each in plain:
             if isinstance(each, Branch):
                 written.append(Branch(each.condition, guarded(each.then), guarded(each.otherwise)))
             elif isinstance(each, Loop):

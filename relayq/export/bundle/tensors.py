@@ -15,7 +15,7 @@ from relayq.ir import Function, IRModule, Node
 from relayq.ops import qnn
 from relayq.passes.quantization.meanings import Meaning, border_meanings, meanings
 from relayq.passes.quantization.realization.partition import partition_conversions
-from relayq.runtime.state import Pair, find_pairs, pairs_of
+from relayq.runtime.state import Pair, pairs_of
 
 
 class Port(NamedTuple):
@@ -87,16 +87,20 @@ def state_of(mod: IRModule, interface: Interface) -> tuple[Pair, ...]:
     function, pairs = interface.function, pairs_of(mod)
     if function is mod.main:
         return pairs
-    inputs, outputs = (
-        {port.name: name for port, name in zip(ports, names, strict=True) if not port.meaning}
-        for ports, names in (
-            (interface.inputs, [param.label for param in function.params]),
-            (interface.outputs, function.output_names),
-        )
-    )
+    inputs = {port.name: n for n, port in enumerate(interface.inputs) if not port.meaning}
+    outputs = {port.name: n for n, port in enumerate(interface.outputs) if not port.meaning}
     if not all(pair.input in inputs and pair.output in outputs for pair in pairs):
         return ()
-    return find_pairs(function, {outputs[pair.output]: inputs[pair.input] for pair in pairs})
+    moved = tuple(
+        pair._replace(input_index=inputs[pair.input], output_index=outputs[pair.output])
+        for pair in pairs
+    )
+    dtypes = (
+        {function.params[x.input_index].dtype, function.outputs[x.output_index].dtype}
+        | {mod.main.params[old.input_index].dtype}
+        for x, old in zip(moved, pairs, strict=True)
+    )
+    return moved if all(len(each) == 1 for each in dtypes) else ()
 
 
 def describe(
