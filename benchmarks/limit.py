@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from relayq.backend.objects import load_kernel
 from relayq.backend.targets import instruction_set
-from relayq.kernels.cpu.builder import Builder, Variable
-from relayq.kernels.cpu.isa import DOT_BYTES, Avx2, NeonDot
+from relayq.kernels.cpu.avx2_bytes import dot_small_bytes
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Variable
+from relayq.kernels.cpu.isa import Avx2, NeonDot
 from relayq.runtime import loader
 from relayq.runtime.threads import NativeFunction
 
@@ -23,8 +24,8 @@ class DotProducts:
         totals = [Variable(operand + chain) for chain in range(_CHAINS)]
         with v.loop(0, steps):
             for total in totals:
-                if v.isa.has_small_dot:  # a product of constants would be moved out of the loop
-                    total.value = v.isa.dot_small_bytes(total.value, [total.value], [operand])
+                if type(v.isa) is Avx2:  # a product of constants would be moved out of the loop
+                    total.value = dot_small_bytes(total.value, [total.value], [operand])
                 else:
                     total.value = v.isa.dot(total.value, operand, operand)
         for total in totals:

@@ -60,7 +60,7 @@ class _Attention:
     def __init__(self, v: Builder, code: AttentionCode) -> None:
         self.v = v
         self.code = code
-        self.key_vectors, self.height = max(v.isa.float_tiles.items())
+        self.key_vectors, self.height = max(v.isa.tiles("float32").items())
         self.piece = v.arguments(Grid).piece(v)
         self.sizes = v.arguments(Sizes)
         self.out, self.queries, self.keys, self.values = (v.arguments(Strided) for _ in range(4))
@@ -264,7 +264,7 @@ class Attention(Kernel):
                 masks[index] = _scratch(call, wide.shape, itemsize=mask.itemsize)
                 yield from self._copy(wide, masks[index])
             masks[index] = masks[index].broadcast_to((*batch, rows, count))
-        _, height = max(self.isa.float_tiles.items())
+        _, height = max(self.isa.tiles("float32").items())
         scores = call.scratch(call.threads * height * pitch * FLOAT)
         sizes = Sizes(depth, count, self._scale.address, scores, pitch * FLOAT)
         views = [result] + [

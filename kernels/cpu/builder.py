@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from llvmlite import ir
 
 from relayq.kernels.common.strided import Pointer
-from relayq.kernels.common.values import Value, bytes_of, call, constant, llvm_type
+from relayq.kernels.common.values import Value, bits_of, bytes_of, call, constant, llvm_type
 from relayq.runtime import abi
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Index: TypeAlias = Value | int
 
 CACHE_LINE = 64
+# Bytes that one 32-bit lane of a dot product takes from each side: four codes, or one float.
+DOT_BYTES = 4
 Record = TypeVar("Record", bound=tuple[Any, ...])
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -205,6 +207,12 @@ class Builder:
             yield first, None
         with self.when(rest > 0):
             yield stop - rest, rest
+
+
+def intrinsic(name: str, bits: int, dtype: str, operands: Sequence[Value]) -> Value:
+    """One processor's own instruction, which gives a vector of so many bits."""
+    kind = llvm_type(dtype, bits // bits_of(dtype))
+    return operands[0].like(call(operands[0].b, name, kind, *(x.raw for x in operands)), dtype)
 
 
 def _stack_slot(b: Any, kind: Any) -> Any:

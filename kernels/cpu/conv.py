@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,10 +21,10 @@ from relayq.kernels.common.windows import (
     taps_of,
 )
 from relayq.kernels.cpu import gemm
+from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
-from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.leftovers import Leftovers
+from relayq.kernels.cpu.microkernel import Layer, Packed
 from relayq.kernels.cpu.packing import for_input, join_groups, pack_panels
 from relayq.kernels.cpu.routes import Routes, Tiling
 from relayq.ops import qnn
@@ -64,18 +65,22 @@ class _Windowed(Kernel):
         height, vectors = gemm.tile_shape(self._columns, data.dtype, self.isa, pixels)
         ragged = self._columns % (vectors * self.isa.lanes) > 0
         spare = self._depth_bytes % DOT_BYTES
+        microkernel = self.isa.microkernel(data.dtype)
         self.code = GemmCode(
-            data.dtype, height, vectors, self.epilogue, ragged, True, spare_bytes=spare
+            microkernel, height, vectors, self.epilogue, ragged, True, spare_bytes=spare
         )
 
-    def _pack(self, weights: Array) -> Array:
+    def _layer(self, weights: Array) -> Layer:
         taps = math.prod(weights.shape[2:-1])
         flat = weights.reshape(self._groups, self._columns, taps, weights.shape[-1])
-        return pack_panels(flat, self.code.vectors, self.isa, self._zero_point)
+        panels = pack_panels(flat, self.code.vectors, self.isa, self._zero_point)
+        return Layer(panels, self._depth_bytes)
 
-    def _launch(
-        self, call: Call, slides: Sequence[Slide], weights: View, *more: Leftovers
-    ) -> Launch:
+    def _pack(self, layer: Layer) -> Packed:
+        return self.code.microkernel.pack(layer, self.isa, self.constants)
+
+    def _launch(self, call: Call, slides: Sequence[Slide], packed: Packed) -> Launch:
+        weights, more = packed
         (image,), result = call.inputs, call.results[0]
         count, steps, width = fixed(weights.shape)
         sizes = (result.shape[0], product(slide.positions for slide in slides))
@@ -91,7 +96,7 @@ class _Windowed(Kernel):
         )
         inputs = Strided.of(image.address, (image.strides[0], 0))
         results = [Strided.of(r.address, as_pixel_rows(r).strides[:2]) for r in call.results]
-        adds_nothing = self.code.dtype == "float32" or self._zero_point == self.isa.code_offset
+        adds_nothing = self.code.microkernel.may_skip(self._zero_point, self.isa)
         tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=int(adds_nothing))
         routes = Routes.of(call, slides, tiling, self._padding)
         return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes, *more)
@@ -109,9 +114,9 @@ class Conv(_Windowed):
         if self._joins_taps:
             weights = weights.reshape(*weights.shape[:-2], 1, -1)
         self._choose_code(weights, dims.product(self.anchor.shape[1:-1]))
-        panels = self._pack(weights)
-        kept = gemm.keep_panels(self.code, panels, self._depth_bytes, self.isa, self.constants)
-        self.code, self._weights, self._leftovers = kept
+        layer = self._layer(weights)
+        self.code = replace(self.code, microkernel=self.code.microkernel.fitted(layer))
+        self._packed = self._pack(layer)
 
     def reads(self, position: int, view: View) -> bool:
         return view.is_contiguous(2 if self._joins_taps else 1)
@@ -121,7 +126,7 @@ class Conv(_Windowed):
         slides = list(map(Slide.of, axes, call.results[0].shape[1:-1]))
         if self._joins_taps:
             slides[-1] = slides[-1]._replace(taps=1)
-        yield self._launch(call, slides, self._weights, *self._leftovers)
+        yield self._launch(call, slides, self._packed)
 
 
 class ConvTranspose(_Windowed):
@@ -138,10 +143,10 @@ class ConvTranspose(_Windowed):
             kept = weights
             for position, (axis, phase) in enumerate(zip(axes, phases, strict=True), 2):
                 kept = kept.take(np.array(taps_of(axis, phase), np.intp), position)
-            self._phases[phases] = self.constants.add(self._pack(kept))
+            self._phases[phases] = self._pack(self._layer(kept))
 
     def launches(self, call: Call) -> Iterator[Launch]:
         axes = window_axes(self.anchor.inputs[1].shape[2:], **call.attrs)
-        for phases, weights in self._phases.items():
+        for phases, packed in self._phases.items():
             slides = list(map(phase_slide, axes, phases, call.results[0].shape[1:-1]))
-            yield self._launch(call, slides, weights)
+            yield self._launch(call, slides, packed)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from relayq import ops
 from relayq.ir import Node, fixed
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.cpu import gemm
+from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
-from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.packing import for_input, narrowed, pack_panels
+from relayq.kernels.cpu.microkernel import Layer
+from relayq.kernels.cpu.packing import for_input, pack_panels
 from relayq.ops import qnn
 from relayq.runtime.expressions import ceildiv, product
 
@@ -36,13 +36,11 @@ class Dense(Kernel):
         height, vectors = gemm.tile_shape(columns, data.dtype, self.isa)
         width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
-        code = GemmCode(data.dtype, height, vectors, self.epilogue, ragged, spare_bytes=spare)
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        # With one row to a sample, fetching the weights takes longer than multiplying by them.
-        if data.dtype == "int16" and all(size == 1 for size in data.shape[1:-1]):
-            code, panels = replace(code, widens=True), narrowed(panels)
-        kept = gemm.keep_panels(code, panels, self._depth_bytes, self.isa, self.constants)
-        self.code, self._weights, self._leftovers = kept
+        layer = Layer(panels, self._depth_bytes, all(size == 1 for size in data.shape[1:-1]))
+        microkernel = self.isa.microkernel(data.dtype).fitted(layer)
+        self.code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
+        self._weights, self._arguments = microkernel.pack(layer, self.isa, self.constants)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
@@ -53,7 +51,7 @@ class Dense(Kernel):
                 self.code, self.isa, sizes, count, steps, product((*sizes, depth))
             )
             panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, step)
-            yield launch(self.code, grid.tasks, grid, panels, *operands, *self._leftovers)
+            yield launch(self.code, grid.tasks, grid, panels, *operands, *self._arguments)
 
 
 class MatMul(Kernel):
@@ -70,7 +68,8 @@ class MatMul(Kernel):
         columns = self.anchor.shape[-1]
         height, vectors = gemm.tile_shape(columns, "float32", self.isa)
         ragged = columns % (vectors * self.isa.lanes) != 0
-        self.code = GemmCode("float32", height, vectors, self.epilogue, ragged, packed=False)
+        microkernel = self.isa.for_floats
+        self.code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, packed=False)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *batch, rows, columns = call.results[0].shape

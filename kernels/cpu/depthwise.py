@@ -19,10 +19,9 @@ from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word
 from relayq.kernels.common.values import Value, bytes_of, interleave
-from relayq.kernels.cpu.builder import Builder
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
-from relayq.kernels.cpu.isa import DOT_BYTES
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import for_input, pack_depthwise
 from relayq.ops import qnn

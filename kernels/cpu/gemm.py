@@ -1,20 +1,20 @@
-"""The register tile behind convolution, dense layers and matrix products, in every format."""
+"""The loops round a microkernel: for convolution, dense layers and matrix products."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from relayq.ir import Array, Dim
+from relayq.ir import Dim
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.strided import Strided, Word
 from relayq.kernels.common.values import Value
-from relayq.kernels.cpu.builder import Builder, Variable
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, Piece, cycles, even_share, per_task
-from relayq.kernels.cpu.isa import DOT_BYTES, Isa
-from relayq.kernels.cpu.leftovers import Leftovers, best_chain, window_bytes
+from relayq.kernels.cpu.isa import Isa
+from relayq.kernels.cpu.microkernel import Microkernel, Tile
 from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
 from relayq.runtime import expressions
@@ -29,7 +29,6 @@ from relayq.runtime.expressions import (
     number,
     where,
 )
-from relayq.runtime.views import ConstantPool, View
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
 SHORT_TILE_ROWS = 2
@@ -60,7 +59,7 @@ class Panel(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmCode:
-    dtype: str  # of the left-hand side
+    microkernel: Microkernel
     height: int
     vectors: int
     epilogue: Epilogue
@@ -68,13 +67,10 @@ class GemmCode:
     windowed: bool = False
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
-    chain: int = 0  # the steps that are summed in 16 bits, if there are `Leftovers`
-    leftover_window: int = 0  # in bytes
-    widens: bool = False  # the weights of int16 inputs lie as int8, and are widened when read
 
     def step_bytes(self, isa: Isa) -> int:
         """Of a panel's weights, for each word of the inputs."""
-        return self.vectors * isa.lanes * DOT_BYTES // (2 if self.widens else 1)
+        return self.microkernel.step_bytes(self.vectors * isa.lanes)
 
     def emit(self, v: Builder) -> None:
         _Gemm(v, self).emit()
@@ -86,14 +82,12 @@ class _Gemm:
         self.code = code
         self.width = code.vectors * v.isa.lanes
         self.step_bytes = code.step_bytes(v.isa)
-        self.sums = "float32" if code.dtype == "float32" else "int32"
-        self.dot = v.isa.dot_halves if code.dtype == "int16" else v.isa.dot
         self.piece = v.arguments(Grid).piece(v)
         self.panels = v.arguments(Panels)
         self.inputs = v.arguments(Strided)
         self.out = Writer(v, code.epilogue)
         self.routes = v.arguments(Routes) if code.windowed else None
-        self.leftovers = v.arguments(Leftovers) if code.chain else None
+        self.arguments = [v.arguments(record) for record in code.microkernel.records]
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
@@ -116,62 +110,44 @@ class _Gemm:
         )
 
     def _tile(self, panel: Panel, first_row: Value, height: int) -> None:
-        v, piece = self.v, self.piece
+        v, piece, code = self.v, self.piece, self.code
         if self.routes is None:
             rows = [(first_row + row).minimum(piece.end_row - 1) for row in range(height)]
         else:
             rows = self.routes.rows(v, first_row, height)
         self.out.prefetch(piece.outer, rows, panel.column, self.width)
-        weights = Variable(panel.address)
-        if self.sums == "int32":  # a panel starts with the zero point's share of each sum
-            starts = self._next_weights(weights, panel)
+        tile = Tile(
+            v,
+            code.vectors,
+            panel.number,
+            weights=Variable(panel.address),
+            stride=self.step_bytes if code.packed else self.panels.weights.row_stride,
+            columns=None if code.packed else panel.columns,
+            ahead=self.ahead,
+            prefetch_step=self.panels.prefetch_step,
+            arguments=self.arguments,
+        )
+        if code.microkernel.sums == "int32":  # a panel starts with the zero point's share of each
+            starts = code.microkernel.next_weights(tile)
         else:
-            starts = [v.constant(0, "float32", v.isa.lanes)] * self.code.vectors
-        totals = [[Variable(start) for start in starts] for _ in rows]
+            starts = [v.constant(0, "float32", v.isa.lanes)] * code.vectors
+        tile.totals = [[Variable(start) for start in starts] for _ in rows]
         if self.routes is None:
             sources = [self.inputs.at(piece.outer, row) for row in rows]
-            run = Run(sources, v.constant(0), self.panels.depth_bytes)
-            self._accumulate(totals, run, weights, panel)
+            self._accumulate(tile, Run(sources, v.constant(0), self.panels.depth_bytes))
         else:
-            image, first = self.inputs.at(piece.outer), weights.value
+            image, first = self.inputs.at(piece.outer), tile.weights.value
             for run in self.routes.follow(v, image, first_row, height, panel.channel_offset):
-                weights.value = first + run.first_step * self.step_bytes
-                self._accumulate(totals, run, weights, panel)
-        tile = [[total.value for total in row] for row in totals]
-        self.out.store(tile, piece.outer, rows, panel.column, panel.columns)
+                tile.weights.value = first + run.first_step * self.step_bytes
+                self._accumulate(tile, run)
+        sums = [[total.value for total in row] for row in tile.totals]
+        self.out.store(sums, piece.outer, rows, panel.column, panel.columns)
 
-    def _accumulate(
-        self, totals: list[list[Variable]], run: Run, weights: Variable, panel: Panel
-    ) -> None:
-        v, spare = self.v, self.code.spare_bytes
-        whole, chain = run.nbytes - spare, self.code.chain or 1
-
-        def steps(k: Value) -> None:
-            vectors = [self._next_weights(weights, panel) for _ in range(chain)]
-            for row, source in zip(totals, run.sources, strict=True):
-                words = [v.load(source + k + n * DOT_BYTES, self.sums) for n in range(chain)]
-                if not self.leftovers:
-                    add_products(v, row, words[0], vectors[0], self.dot)
-                    continue
-                codes = [word.splat(v.isa.lanes) for word in words]
-                for total, links in zip(row, zip(*vectors, strict=True), strict=True):
-                    total.value = v.isa.dot_small_bytes(total.value, codes, links)
-
-        pairs = whole & -2 * DOT_BYTES
-        with v.loop(0, pairs, 2 * DOT_BYTES) as k:
-            for first in range(0, 2, chain):
-                steps(k + first * DOT_BYTES)
-            v.prefetch(self.ahead.value)
-            self.ahead.value += 2 * self.panels.prefetch_step
-        if chain == 1:
-            with v.when(pairs < whole):
-                steps(pairs)
-        if self.leftovers:
-            self.leftovers.add(v, totals, panel.number, run, self.code.leftover_window)
-        if spare:
-            vectors = self._next_weights(weights, panel)
-            for row, source in zip(totals, run.sources, strict=True):
-                add_products(v, row, self._spare_word(source + whole), vectors, self.dot)
+    def _accumulate(self, tile: Tile, run: Run) -> None:
+        microkernel, whole = self.code.microkernel, run.nbytes - self.code.spare_bytes
+        microkernel.accumulate(tile, run._replace(nbytes=whole))
+        if self.code.spare_bytes:
+            microkernel.step(tile, (self._spare_word(source + whole) for source in run.sources))
 
     def _spare_word(self, address: Value) -> Value:
         """The last bytes of a row, read without passing its end. The rest meet zero weights."""
@@ -181,19 +157,6 @@ class _Gemm:
             return v.load(address, "uint16").cast("int32") | high
         repeats = v.isa.lanes * DOT_BYTES // spare
         return v.load(address, f"uint{8 * spare}").splat(repeats).view("int32")
-
-    def _next_weights(self, weights: Variable, panel: Panel) -> list[Value]:
-        v, lanes, address = self.v, self.v.isa.lanes, weights.value
-        count = None if self.code.packed else panel.columns
-        weights.value += self.step_bytes if self.code.packed else self.panels.weights.row_stride
-        if self.code.widens:
-            starts = range(0, self.step_bytes, 2 * lanes)
-            pairs = (v.load(address + n, "int8", 2 * lanes) for n in starts)
-            return [pair.cast("int16").view("int32") for pair in pairs]
-        return [
-            v.load(address + n * DOT_BYTES, self.sums, lanes, None if count is None else count - n)
-            for n in range(0, self.width, lanes)
-        ]
 
 
 def tiles(v: Builder, piece: Piece, height: int) -> Iterator[tuple[Value, int]]:
@@ -232,27 +195,11 @@ def product(
 
 
 def add_products(
-    v: Builder,
-    totals: Sequence[Variable],
-    x: Value,
-    weights: Sequence[Value],
-    dot: Callable[[Value, Value, Value], Value] | None = None,
+    v: Builder, totals: Sequence[Variable], x: Value, weights: Sequence[Value]
 ) -> None:
     inputs = x.splat(v.isa.lanes)
     for total, vector in zip(totals, weights, strict=True):
-        total.value = (dot or v.isa.dot)(total.value, inputs, vector)
-
-
-def keep_panels(
-    code: GemmCode, panels: Array, tap_bytes: int, isa: Isa, constants: ConstantPool
-) -> tuple[GemmCode, View, list[Leftovers]]:
-    """The quickest code for these weights, where they lie, and its last arguments."""
-    may_split = isa.has_small_dot and code.dtype == "uint8" and tap_bytes and not code.spare_bytes
-    if not (may_split and panels.shape[1] > 1 and (chain := best_chain(panels, tap_bytes))):
-        return code, constants.add(panels), []
-    kept, leftovers = Leftovers.split(panels, chain, tap_bytes, isa.lanes, constants)
-    code = replace(code, chain=chain, leftover_window=window_bytes(tap_bytes))
-    return code, constants.add(kept), [leftovers]
+        total.value = v.isa.dot(total.value, inputs, vector)
 
 
 def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:

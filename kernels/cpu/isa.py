@@ -1,23 +1,20 @@
-"""Instruction sets. Each supplies the few operations that portable vector code does badly."""
+"""Instruction sets. Each has its microkernels, and what else portable vector code does badly."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from llvmlite import ir
 
-from relayq.kernels.common.values import Value, bits_of, call, constant, llvm_type
-from relayq.kernels.cpu.builder import Builder
+from relayq.kernels.common.values import Value, call
+from relayq.kernels.cpu.avx2_bytes import Avx2Bytes
+from relayq.kernels.cpu.builder import Builder, intrinsic
+from relayq.kernels.cpu.microkernel import Microkernel
 
-# Bytes that one 32-bit lane of a dot product takes from each side: four codes, or one float.
-DOT_BYTES = 4
 FLOAT, HALF = 4, 2  # the bytes of a float32 and of an int16
 _WHOLE_SYSTEM = 15  # the scope of an Arm barrier
-
-Tiles = dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -33,23 +30,26 @@ class Isa:
     lanes: ClassVar[int] = 4  # 32-bit lanes in a vector register
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
-    has_small_dot: ClassVar[bool] = False  # whether it has `dot_small_bytes` and `picked_pairs`
     picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
     interleaved: ClassVar[int] = 1  # the vectors that go through a long formula side by side
-    # The rows of a matrix tile, by its width in vectors: as many as the registers hold.
-    float_tiles: ClassVar[Tiles] = {1: 8, 2: 5}
-    byte_tiles: ClassVar[Tiles] = {1: 6, 2: 4}
-    # The vector instructions that one `dot_bytes` and one `dot_halves` take in a tile.
-    bytes_cost: ClassVar[float] = 5.5
-    halves_cost: ClassVar[float] = 2
+    # For matrix products, by the format of the inputs.
+    for_floats: ClassVar[Microkernel] = Microkernel("float32", heights=(8, 5))
+    for_bytes: ClassVar[Microkernel] = Microkernel("uint8", heights=(6, 4), cost=5.5)
+    for_halves: ClassVar[Microkernel] = Microkernel("int16", heights=(6, 4), cost=2)
     depthwise_weights: ClassVar[str] = "int8"  # int16 takes `dot_halves`
     # `dot_bytes` takes this from every code. Packed weights add it back.
     code_offset: ClassVar[int] = 0
 
     features: tuple[str, ...]
 
-    def tiles(self, dtype: str) -> Tiles:
-        return self.float_tiles if dtype == "float32" else self.byte_tiles
+    def microkernel(self, dtype: str) -> Microkernel:
+        return {"float32": self.for_floats, "uint8": self.for_bytes, "int16": self.for_halves}[
+            dtype
+        ]
+
+    def tiles(self, dtype: str) -> dict[int, int]:
+        """The rows of a matrix tile, by its width in vectors."""
+        return dict(enumerate(self.microkernel(dtype).heights, 1))
 
     @property
     def has_float16(self) -> bool:
@@ -66,16 +66,6 @@ class Isa:
         a, w = codes.view("uint16"), weights.view("int16")
         even = _add_pairs((a & 255).view("int16"), w << 8 >> 8)
         return total + even + _add_pairs((a >> 8).view("int16"), w >> 8)
-
-    def dot_small_bytes(
-        self, total: Value, codes: Sequence[Value], weights: Sequence[Value]
-    ) -> Value:
-        """The same for a chain of steps, whose sums in each half of a word must fit 16 bits."""
-        raise NotImplementedError
-
-    def picked_pairs(self, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
-        """For each half of a word, its two small weights times the two codes that it picks."""
-        raise NotImplementedError
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each lane two products of int16."""
@@ -115,8 +105,6 @@ def _add_pairs(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class Avx2(Isa):
-    """Its byte product, `vpmaddubsw`, saturates. Large weights take the portable form."""
-
     name = "avx2"
     architecture = "x86_64"
     required = frozenset({"sse2", "avx2", "bmi2", "fma", "f16c"})
@@ -124,29 +112,13 @@ class Avx2(Isa):
     lanes = 8
     masked_bytes = 4
     interleaved = 4
-    float_tiles: ClassVar[Tiles] = {1: 8, 2: 6}
-    byte_tiles: ClassVar[Tiles] = {1: 8, 2: 4}
-    bytes_cost: ClassVar[float] = 4
-    has_small_dot = True
+    for_floats = Microkernel("float32", heights=(8, 6))
+    for_bytes: ClassVar[Microkernel] = Avx2Bytes("uint8", heights=(8, 4), cost=4)
+    for_halves = Microkernel("int16", heights=(8, 4), cost=2)
     depthwise_weights = "int16"
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         return total + _avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
-
-    def dot_small_bytes(
-        self, total: Value, codes: Sequence[Value], weights: Sequence[Value]
-    ) -> Value:
-        first, *others = (
-            _avx2("pmadd.ub.sw", "int16", a.view("uint8"), w.view("int8"))
-            for a, w in zip(codes, weights, strict=True)
-        )
-        return total + _avx2("pmadd.wd", "int32", *sum(others, first).pair(1))
-
-    def picked_pairs(self, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
-        picked = _avx2("pshuf.b", "uint8", codes.view("uint8"), picks.view("uint8"))
-        pairs = _avx2("pmadd.ub.sw", "int16", picked, weights.view("int8"))
-        low_only = constant(codes.b, 1, "int32", self.lanes).view("int16")
-        return _avx2("pmadd.wd", "int32", pairs, low_only), pairs.view("int32") >> 16
 
 
 @dataclass(frozen=True)
@@ -154,9 +126,8 @@ class AvxVnni(Avx2):
     name = "avxvnni"
     required = Avx2.required | {"avxvnni"}
     tuning = ("fast-dpwssd",)  # or it is split into a product and a sum
-    byte_tiles: ClassVar[Tiles] = {1: 8, 2: 6, 3: 4}
-    bytes_cost = halves_cost = 1
-    has_small_dot = False
+    for_bytes = Microkernel("uint8", heights=(8, 6, 4))
+    for_halves = Microkernel("int16", heights=(8, 6, 4))
     depthwise_weights = "int8"
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
@@ -176,8 +147,9 @@ class Avx512Vnni(AvxVnni):
     masked_bytes = 1
     picks_lanes = True
     interleaved = 1
-    float_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 8, 4: 6}
-    byte_tiles: ClassVar[Tiles] = float_tiles
+    for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
+    for_bytes = Microkernel("uint8", heights=(8, 8, 8, 6))
+    for_halves = Microkernel("int16", heights=(8, 8, 8, 6))
 
     def saturate_to_bytes(self, x: Value) -> Value:
         if x.lanes not in (32, 48, 64):
@@ -210,9 +182,9 @@ class NeonDot(Isa):
     architecture = "aarch64"
     required = frozenset({"neon", "dotprod"})
     optional = frozenset()
-    float_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 8, 4: 6}
-    byte_tiles: ClassVar[Tiles] = {1: 8, 2: 8, 3: 7, 4: 6}
-    bytes_cost, halves_cost = 1, 4
+    for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
+    for_bytes = Microkernel("uint8", heights=(8, 8, 7, 6))
+    for_halves = Microkernel("int16", heights=(8, 8, 7, 6), cost=4)
     code_offset = 128
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
@@ -222,17 +194,12 @@ class NeonDot(Isa):
 
 
 def _avx2(name: str, dtype: str, *operands: Value) -> Value:
-    return _intrinsic(f"llvm.x86.avx2.{name}", 256, dtype, operands)
+    return intrinsic(f"llvm.x86.avx2.{name}", 256, dtype, operands)
 
 
 def _x86(name: str, dtype: str, *operands: Value) -> Value:
     """An intrinsic whose name ends in the bits of its result."""
-    return _intrinsic(f"llvm.x86.avx512.{name}", int(name[-3:]), dtype, operands)
-
-
-def _intrinsic(name: str, bits: int, dtype: str, operands: Sequence[Value]) -> Value:
-    kind = llvm_type(dtype, bits // bits_of(dtype))
-    return operands[0].like(call(operands[0].b, name, kind, *(x.raw for x in operands)), dtype)
+    return intrinsic(f"llvm.x86.avx512.{name}", int(name[-3:]), dtype, operands)
 
 
 # Best first.

@@ -3,7 +3,8 @@
 import numpy as np
 
 from relayq.ir import Array
-from relayq.kernels.cpu.isa import DOT_BYTES, Isa
+from relayq.kernels.cpu.builder import DOT_BYTES
+from relayq.kernels.cpu.isa import Isa
 from relayq.runtime.program import round_up
 
 
@@ -37,11 +38,6 @@ def pack_panels(weights: Array, vectors: int, isa: Isa, zero_point: int | None) 
     if offset := isa.code_offset - zero_point:  # the product may wrap
         panels[:, 0] = (offset * padded.sum((2, 3), np.int32)).reshape(count, width)
     return panels
-
-
-def narrowed(panels: Array) -> Array:
-    """Panels for int16 inputs, whose sums start at 0, with a byte for each weight again."""
-    return np.ascontiguousarray(panels).view(np.int16).astype(np.int8).view(np.int32)
 
 
 def join_groups(weights: Array, groups: int, lanes: int) -> Array:

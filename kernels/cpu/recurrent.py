@@ -12,9 +12,9 @@ from relayq.ir import Array, Node, Op
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value
-from relayq.kernels.cpu.builder import Builder, Variable
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Variable
 from relayq.kernels.cpu.gemm import add_products
-from relayq.kernels.cpu.isa import DOT_BYTES, FLOAT
+from relayq.kernels.cpu.isa import FLOAT
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.kernels.cpu.rows import Row

@@ -15,8 +15,7 @@ from relayq.kernels.common.kernel import Call
 from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value
 from relayq.kernels.common.windows import PIXEL, Slide
-from relayq.kernels.cpu.builder import Builder, Index, Variable
-from relayq.kernels.cpu.isa import DOT_BYTES
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Index, Variable
 from relayq.runtime.abi import WORD
 from relayq.runtime.expressions import at_most, ceildiv, minimum, product
 from relayq.runtime.program import ALIGNMENT, Address

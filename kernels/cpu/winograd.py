@@ -21,10 +21,10 @@ from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word
 from relayq.kernels.common.values import Value, concatenate
 from relayq.kernels.cpu import gemm
-from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Index, Variable
+from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Index, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, even_share
-from relayq.kernels.cpu.isa import DOT_BYTES, HALF, Isa
+from relayq.kernels.cpu.isa import HALF, Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
@@ -295,8 +295,8 @@ def _is_faster(conv: Node, isa: Isa) -> bool:
     sides = [side if isinstance(side, int) else _UNKNOWN_SIDE for side in conv.shape[1:-1]]
     outputs, inputs = -(-columns // isa.lanes), channels / isa.lanes
     weight_bytes = POINTS * outputs * isa.lanes * channels * HALF
-    products = POINTS * outputs * channels / 2 * isa.halves_cost
+    products = POINTS * outputs * channels / 2 * isa.for_halves.cost
     ours = _patches(sides) * (products + (outputs + inputs / 2) * _TRANSFORM_COST)
-    direct = math.prod(sides) * 9 * outputs * channels / 4 * isa.bytes_cost
+    direct = math.prod(sides) * 9 * outputs * channels / 4 * isa.for_bytes.cost
     room = min(_MOST_WEIGHT_BYTES, _patches(sides) * _WEIGHT_BYTES_PER_PATCH)
     return weight_bytes <= room and ours + weight_bytes * _BYTE_COST < 0.9 * direct

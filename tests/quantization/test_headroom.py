@@ -5,8 +5,8 @@ import pytest
 
 import relayq
 from relayq import nn
+from relayq.kernels.cpu.avx2_bytes import Leftovers, best_chain
 from relayq.kernels.cpu.isa import Avx2
-from relayq.kernels.cpu.leftovers import Leftovers, best_chain
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
 from relayq.passes.quantization.methods.headroom import with_headroom

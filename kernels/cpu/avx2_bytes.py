@@ -1,4 +1,4 @@
-"""Exact sums from a byte product that saturates.
+"""The microkernel for bytes on AVX2: exact sums from a product that saturates.
 
 AVX2's `vpmaddubsw` adds two products in 16 bits, and widening that sum takes a multiplier too. So a
 *chain* of two steps is added up before it is widened. That is safe while the weights of each sign
@@ -10,18 +10,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from relayq.ir import Array
 from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value
-from relayq.kernels.cpu.builder import Builder, Variable
-from relayq.kernels.cpu.isa import DOT_BYTES
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder, intrinsic
+from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed, Tile
 from relayq.kernels.cpu.routes import Run
 from relayq.ops.bounds import SHORT_SUM_WEIGHT
 from relayq.runtime.views import ConstantPool
+
+if TYPE_CHECKING:
+    from relayq.kernels.cpu.isa import Isa
 
 # The time of a step, by the length of its chain, against that of an extra step.
 _STEP_COSTS = {1: 1.1, 2: 0.9}
@@ -29,6 +33,24 @@ _WIDENING_COST = 1.85  # of a step that widens the bytes first, and so leaves no
 _SAMPLED_PANELS = 4
 _WINDOWS = (16, 8, 4)  # bytes; a shuffle reaches no further than the first
 _INDEX = 4  # bytes
+
+
+@dataclass(frozen=True)
+class Avx2Bytes(Microkernel):
+    """Widens the bytes first, as the portable one does, unless chains are quicker."""
+
+    def fitted(self, layer: Layer) -> Microkernel:
+        panels, tap_bytes, _ = layer
+        has_whole_words = tap_bytes and tap_bytes % DOT_BYTES == 0 and panels.shape[1] > 1
+        if not (has_whole_words and (chain := best_chain(panels, tap_bytes))):
+            return self
+        return Chains(self.dtype, self.heights, self.cost, chain, window_bytes(tap_bytes))
+
+
+def dot_small_bytes(total: Value, codes: Sequence[Value], weights: Sequence[Value]) -> Value:
+    """A chain of steps, whose sums in each half of a word must fit 16 bits."""
+    first, *others = (_byte_pairs(a, w) for a, w in zip(codes, weights, strict=True))
+    return total + _avx2("pmadd.wd", "int32", *sum(others, first).pair(1))
 
 
 def window_bytes(tap_bytes: int) -> int:
@@ -92,28 +114,70 @@ class Leftovers(NamedTuple):
             [*(constants.add(x).address for x in tables), steps, -(-len(vectors) // len(kept))]
         )
 
-    def add(
-        self,
-        v: Builder,
-        totals: Sequence[Sequence[Variable]],
-        panel: Value,
-        run: Run,
-        window: int,
-    ) -> None:
+    def add(self, tile: Tile, run: Run, window: int) -> None:
         """Takes the extra steps of a run of inputs."""
+        v = tile.v
         lanes, size = v.isa.lanes, 2 * v.isa.lanes * DOT_BYTES
-        at = self.firsts + (panel * self.panel_steps + run.first_step) * _INDEX
+        at = self.firsts + (tile.panel * self.panel_steps + run.first_step) * _INDEX
         start, end = (_index(v, at + skip * _INDEX) for skip in (0, run.nbytes // DOT_BYTES))
         with v.loop(start, end) as extra:
             offset = _index(v, self.offsets + extra * _INDEX) - run.first_step * DOT_BYTES
             both = v.load(self.vectors + extra * size, "int32", 2 * lanes)
             v.prefetch(self.vectors + (extra + self.panel_extras) * size)
-            for row, source in zip(totals, run.sources, strict=True):
+            for row, source in zip(tile.totals, run.sources, strict=True):
                 words = v.load(source + offset, "int32", window // DOT_BYTES)
                 codes = words.shuffle([lane % (window // DOT_BYTES) for lane in range(lanes)])
-                halves = v.isa.picked_pairs(codes, both.part(0, lanes), both.part(lanes, lanes))
+                halves = _picked_pairs(v, codes, both.part(0, lanes), both.part(lanes, lanes))
                 for total, half in zip(row, halves, strict=False):
                     total.value += half
+
+
+@dataclass(frozen=True)
+class Chains(Microkernel):
+    length: int = 1  # the steps that are summed in 16 bits
+    window: int = DOT_BYTES
+
+    records = (Leftovers,)
+
+    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+        panels, tap_bytes, _ = layer
+        kept, leftovers = Leftovers.split(panels, self.length, tap_bytes, isa.lanes, constants)
+        return Packed(constants.add(kept), (leftovers,))
+
+    def dot(self, isa: Isa, total: Value, inputs: Value, weights: Value) -> Value:
+        return dot_small_bytes(total, [inputs], [weights])
+
+    def accumulate(self, tile: Tile, run: Run) -> None:
+        if self.length == 1:
+            super().accumulate(tile, run)
+        else:
+            for offset in tile.pairs_of_steps(run):
+                self._two_steps(tile, run, offset)
+        (leftovers,) = tile.arguments
+        leftovers.add(tile, run, self.window)
+
+    def _two_steps(self, tile: Tile, run: Run, offset: Value) -> None:
+        v, steps = tile.v, (self.next_weights(tile), self.next_weights(tile))
+        for row, source in zip(tile.totals, run.sources, strict=True):
+            words = [v.load(source + offset + skip, "int32") for skip in (0, DOT_BYTES)]
+            codes = [word.splat(v.isa.lanes) for word in words]
+            for total, links in zip(row, zip(*steps, strict=True), strict=True):
+                total.value = dot_small_bytes(total.value, codes, links)
+
+
+def _picked_pairs(v: Builder, codes: Value, picks: Value, weights: Value) -> tuple[Value, Value]:
+    """For each half of a word, its two small weights times the two codes that it picks."""
+    picked = _avx2("pshuf.b", "uint8", codes.view("uint8"), picks.view("uint8"))
+    pairs, low_only = _byte_pairs(picked, weights), v.constant(1, "int32", v.isa.lanes)
+    return _avx2("pmadd.wd", "int32", pairs, low_only.view("int16")), pairs.view("int32") >> 16
+
+
+def _byte_pairs(codes: Value, weights: Value) -> Value:
+    return _avx2("pmadd.ub.sw", "int16", codes.view("uint8"), weights.view("int8"))
+
+
+def _avx2(name: str, dtype: str, *operands: Value) -> Value:
+    return intrinsic(f"llvm.x86.avx2.{name}", 256, dtype, operands)
 
 
 def _excess(panels: Array, chain: int) -> tuple[Array, Array]:

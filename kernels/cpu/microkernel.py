@@ -1,0 +1,145 @@
+"""What an instruction set supplies to a matrix product, and the portable form of it.
+
+A microkernel is a packing of the weights and a register tile over that packing, for one format of
+the inputs. The loops over tiles, the edges, the threads and the epilogue are in `gemm`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from relayq.ir import Array
+from relayq.kernels.common.values import Value
+from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Index, Variable
+from relayq.kernels.cpu.routes import Run
+from relayq.runtime.views import ConstantPool, View
+
+if TYPE_CHECKING:
+    from relayq.kernels.cpu.isa import Isa
+
+
+class Layer(NamedTuple):
+    """The weights that a microkernel is to pack."""
+
+    panels: Array  # as `pack_panels` gives them
+    tap_bytes: int  # of the inputs; a run starts at a tap, and takes whole taps
+    has_one_row: bool = False  # to a sample
+
+
+class Packed(NamedTuple):
+    weights: View  # (panels, steps, words): a step meets one word of each row
+    arguments: tuple[Any, ...] = ()  # the launch's last: one record for each of `records`
+
+
+@dataclass
+class Tile:
+    """The sums in registers, and their place in a panel."""
+
+    v: Builder
+    vectors: int
+    panel: Value  # its number
+    weights: Variable  # the address of the next step
+    stride: Index  # from step to step
+    columns: Value | None  # how many may be read, where that is not all
+    ahead: Variable  # the next address to prefetch
+    prefetch_step: Value
+    arguments: list[Any]
+    totals: list[list[Variable]] = field(default_factory=list)  # by row and vector
+
+    def next_step(self) -> Value:
+        address = self.weights.value
+        self.weights.value += self.stride
+        return address
+
+    def pairs_of_steps(self, run: Run) -> Iterator[Value]:
+        """Runs its `for` body once, in a loop over the offsets of a run's whole pairs of words."""
+        with self.v.loop(0, run.nbytes & -2 * DOT_BYTES, 2 * DOT_BYTES) as offset:
+            yield offset
+            self.v.prefetch(self.ahead.value)
+            self.ahead.value += 2 * self.prefetch_step
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Each word of a row is repeated in every lane, and meets a word of each column."""
+
+    dtype: str  # of the inputs
+    heights: tuple[int, ...]  # the rows that the registers hold, for 1, 2, ... vectors of columns
+    cost: float = 1  # the vector instructions of one step, for each vector of sums
+
+    records: ClassVar[tuple[type[Any], ...]] = ()  # the types of its own launch arguments
+
+    @property
+    def sums(self) -> str:
+        return "float32" if self.dtype == "float32" else "int32"
+
+    def fitted(self, layer: Layer) -> Microkernel:
+        """This one takes any layer. Another may be quicker for the given one."""
+        if self.dtype == "int16" and layer.has_one_row:
+            return NarrowWeights(self.dtype, self.heights, self.cost)
+        return self
+
+    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+        return Packed(constants.add(layer.panels))
+
+    def step_bytes(self, columns: int) -> int:
+        return columns * DOT_BYTES
+
+    def may_skip(self, zero_point: int, isa: Isa) -> bool:
+        """Whether inputs at the zero point, such as padding, add nothing to the sums."""
+        return self.dtype != "uint8" or zero_point == isa.code_offset
+
+    def next_weights(self, tile: Tile) -> list[Value]:
+        v, lanes, address, count = tile.v, tile.v.isa.lanes, tile.next_step(), tile.columns
+        return [
+            v.load(address + n * DOT_BYTES, self.sums, lanes, None if count is None else count - n)
+            for n in range(0, tile.vectors * lanes, lanes)
+        ]
+
+    def accumulate(self, tile: Tile, run: Run) -> None:
+        """Add a run of whole words to the tile's sums."""
+
+        def step_at(offset: Value) -> None:
+            self.step(tile, (tile.v.load(source + offset, self.sums) for source in run.sources))
+
+        for offset in tile.pairs_of_steps(run):
+            step_at(offset)
+            step_at(offset + DOT_BYTES)
+        last = run.nbytes & -2 * DOT_BYTES
+        with tile.v.when(last < run.nbytes):
+            step_at(last)
+
+    def step(self, tile: Tile, words: Iterable[Value]) -> None:
+        """Add the products of one word of each row."""
+        isa, weights = tile.v.isa, self.next_weights(tile)
+        for row, word in zip(tile.totals, words, strict=True):
+            inputs = word.splat(isa.lanes)
+            for total, vector in zip(row, weights, strict=True):
+                total.value = self.dot(isa, total.value, inputs, vector)
+
+    def dot(self, isa: Isa, total: Value, inputs: Value, weights: Value) -> Value:
+        return (isa.dot_halves if self.dtype == "int16" else isa.dot)(total, inputs, weights)
+
+
+@dataclass(frozen=True)
+class NarrowWeights(Microkernel):
+    """The weights of int16 inputs lie as int8, and are widened when read.
+
+    With one row to a sample, fetching the weights takes longer than multiplying by them.
+    """
+
+    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+        halves = np.ascontiguousarray(layer.panels).view(np.int16)  # whose sums start at 0
+        return Packed(constants.add(halves.astype(np.int8).view(np.int32)))
+
+    def step_bytes(self, columns: int) -> int:
+        return 2 * columns
+
+    def next_weights(self, tile: Tile) -> list[Value]:
+        size, address = 2 * tile.v.isa.lanes, tile.next_step()
+        pairs = (tile.v.load(address + n * size, "int8", size) for n in range(tile.vectors))
+        return [pair.cast("int16").view("int32") for pair in pairs]
