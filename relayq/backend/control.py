@@ -97,7 +97,7 @@ class _Stack(NamedTuple):
         row, variables = list(result.shape[1:]), {}
         for axis, size in enumerate(row):
             if not planner.facts.knows(size):
-                variables[name := planner.draft.variable("row size")] = 0
+                variables[name := planner.facts.variable("row size")] = 0
                 row[axis] = dims.symbol(name)
         return _Stack(_Slot.of(planner, result, is_open=True), tuple(row), dict(variables))
 
@@ -125,7 +125,7 @@ def _loop(planner: Planner, node: Node) -> list[View]:
     free = symbols_in(tuple(types[:carried])) - facts.known
     slots = [_Slot.of(planner, kind) for kind in types[:carried]]
     stacks = [_Stack.of(planner, kind) for kind in _types(node)[carried - 1 :]]
-    counter, flag = planner.draft.variable("iteration"), planner.draft.variable("flag")
+    counter, flag = facts.variable("iteration"), facts.variable("flag")
     index, unset = dims.symbol(counter), {k: n for x in stacks for k, n in x.variables.items()}
 
     planner.block.append(Assign({**_deliver(planner, node, views[:carried], slots, free), **unset}))
@@ -146,7 +146,7 @@ def _loop(planner: Planner, node: Node) -> list[View]:
     planner.block.append(Loop(counter, limit, dims.symbol(flag), block))
 
     # The body's symbols are its own: another loop may have the same body.
-    last = {name: planner.draft.variable("last size") for name in sorted(free)}
+    last = {name: facts.variable("last size") for name in sorted(free)}
     planner.block.append(Assign({last[name]: dims.symbol(name) for name in last}))
     facts.known.update(last.values())
     renamed = {name: dims.symbol(other) for name, other in last.items()}

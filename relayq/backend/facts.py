@@ -47,6 +47,7 @@ class Facts:
     def __init__(self, known: Iterable[str], given: Mapping[str, int]) -> None:
         self.known = {*known, *given}
         self.given = given
+        self._own: set[str] = set()  # variables that no type mentions, in the whole program
         self._equations: list[tuple[Symbolic, Dim]] = []
         self._spellings: dict[Symbolic, Dim] = {}
         self._met: set[object] = set()
@@ -58,6 +59,10 @@ class Facts:
         inner.known, inner._met, inner._waiting = set(self.known), set(self._met), []
         inner._equations, inner._spellings = list(self._equations), dict(self._spellings)
         return inner
+
+    def variable(self, purpose: str) -> str:
+        self._own.add(name := f"{purpose} {len(self._own) + 1} of the program")
+        return name
 
     def knows(self, value: Any) -> bool:
         return symbols_in(value) <= self.known
@@ -86,8 +91,10 @@ class Facts:
         return moved.laid_out(self.spelled(view.shape), self.spelled(view.strides))
 
     def equate(self, old: Symbolic, new: Dim) -> None:
-        self._equations.append((old, new))
-        self._spellings.clear()
+        # An arena is sized before its stretch runs, when such a variable may have no value yet.
+        if self._own.isdisjoint(dims.symbols(new)):
+            self._equations.append((old, new))
+            self._spellings.clear()
 
     def require(self, needs: Iterable[Need], block: Block) -> None:
         """Add guards, now or once their symbols have values."""
@@ -154,10 +161,9 @@ def needs_of(nodes: Iterable[Node]) -> Iterator[Need]:
         types = tuple(x.type for x in node.inputs)
         if node.op is ITEM or not any(sizes_in((node.type, *types, *node.attrs.values()))):
             continue
+        inner = [node]
         if node.op in (fused, fused_quantize_rows):
             inner = [x for x in node.attrs["body"].nodes if x.inputs]
-        else:
-            inner = [node] * all(not isinstance(attr, Function) for attr in node.attrs.values())
         for each in inner:
             if each.op.fusion is Fusion.ELEMENTWISE:  # which are many, and need the same
                 if (shapes := tuple(x.shape for x in each.inputs)) in broadcasts:
@@ -172,7 +178,9 @@ def _assumed_by(node: Node) -> Iterator[Need]:
     with dims.assumptions() as assumed:
         for divisor in (divisor for size in sizes for divisor in dims.divisors(size)):
             dims.may_hold((divisor - 1,), (-divisor - 1,))
-        node.op.infer(*(x.type for x in node.inputs), **node.attrs)
+        # A body has symbols of its own, and is matched to its operands where it runs.
+        if not any(isinstance(attr, Function) for attr in node.attrs.values()):
+            node.op.infer(*(x.type for x in node.inputs), **node.attrs)
         for size in sizes_in(node.type):
             dims.may_reach(size, 0)
     yield from (Need(cases, problem, functools.partial(_retype, node)) for cases in assumed)

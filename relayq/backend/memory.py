@@ -80,7 +80,8 @@ def _stacked(order: Sequence[Buffer], lives: Lives) -> Layout:
     offsets: dict[Buffer, Number] = {}
     for buffer in order:
         offsets[buffer] = _highest(tops.get(time, 0) for time in lives[buffer])
-        end = offsets[buffer] + expressions.rounded_up(buffer.nbytes, ALIGNMENT)
+        nbytes = expressions.maximum(buffer.nbytes, 0)  # a guard may refuse it only later
+        end = offsets[buffer] + expressions.rounded_up(nbytes, ALIGNMENT)
         tops.update(dict.fromkeys(lives[buffer], end))
     return Layout(offsets, _highest(tops.values()))
 

@@ -105,10 +105,10 @@ class Planner:
         view = self.view(node)
         if node not in self.draft.scheduler.computed:
             return int(view.buffer.data.flat[index])
-        flat = view.reshape([dims.product(view.shape)]) or self.dense_copy(node, view)
-        name = self.draft.variable("value")
-        offset = flat.offset + index * (flat.strides[-1] if flat.shape else 0)
-        self.read(name, Address(flat.buffer, offset), node.dtype)
+        flat = view.reshape([dims.product(view.shape)])
+        stride = flat.strides[0] if flat else view.itemsize
+        view, name = flat or self.dense_copy(node, view), self.facts.variable("value")
+        self.read(name, Address(view.buffer, view.offset + index * stride), node.dtype)
         return dims.symbol(name)
 
     def read(self, name: str, address: Address, dtype: str, most: Size | None = None) -> None:
@@ -216,7 +216,7 @@ class Planner:
 
     def _search(self, node: Node, kernel: Kernel, most: Dim) -> View:
         """The kernel has room for all that it could find, and says how much it found."""
-        most, name = self.facts.spelled(most), self.draft.variable("count")
+        most, name = self.facts.spelled(most), self.facts.variable("count")
         types = [x.tensor for x in node.inputs]
         largest, found = (
             node.op.infer(*types, **{**node.attrs, "count": n}) for n in (most, dims.symbol(name))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -123,11 +122,7 @@ class Draft:
         self.scheduler = scheduler
         self.sizes = (*scheduler.sizes, *map(capacity_of, extensions.values()))
         self._extensions = extensions
-        self._numbers = itertools.count(1)
         self._arenas: list[Reserve | None] = [Reserve(Storage.ARENA, 0)]
-
-    def variable(self, purpose: str) -> str:
-        return f"{purpose} {next(self._numbers)} of the program"
 
     def new_arena(self, block: Block | None = None) -> int:
         """Given a block, it reserves room there for all the buffers that the arena will have."""

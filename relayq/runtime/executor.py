@@ -190,7 +190,10 @@ class Linked:
 
     def _late_output(self, frame: _Frame, index: int) -> Array:
         shape, dtype = frame.read(self._table.shapes[index]), self._dtypes[index]
-        return np.ndarray(shape, dtype, self._reserved(frame, index).data).copy()
+        try:
+            return np.ndarray(shape, dtype, self._reserved(frame, index).data).copy()
+        except ValueError:  # an empty one needs no room, however large its other sizes are
+            raise MemoryError from None
 
     def _run(self, frame: _Frame, offset: int, threads: int, times: list[StepTime] | None) -> None:
         words, step = frame.words, self._address + offset

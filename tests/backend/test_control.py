@@ -11,7 +11,7 @@ from relayq import ops
 from relayq.ir import Function, TensorType, const, symbol
 from relayq.ops import control
 from support.kernels import kernels_of, module_of, var, weights_for
-from support.sizes import agrees, agrees_at_random_sizes, builds
+from support.sizes import agrees, agrees_at_random_sizes, builds, feed_for
 
 N, M, LENGTH, ROUNDS = map(symbol, ("n", "m", "length", "rounds"))
 RNG = np.random.default_rng(0)
@@ -133,6 +133,29 @@ def test_a_branch_that_can_never_be_right_fails_only_if_it_runs():
     models = builds(module_of(y))
     for flag in (False, True, False):
         assert agrees(*models, {"c": np.array(flag), "x": np.ones(3, np.float32)}) != flag
+
+
+def test_a_size_that_equals_the_count_of_rounds_is_known_before_the_loop():
+    length = symbol("the_length_of_the_input_sequence_in_frames")  # long names give way to short
+    x, start = var("x", (length, 64)), var("start", (64,))
+    rounds = ops.sizes(values=(length,), shape=())
+    _, rows = loop(lambda i, a: [const(True), a + 1, a], [start], [start.type, x.type], (), rounds)
+    mod = module_of(ops.softmax(ops.softmax(rows + x, axis=1) * 2, axis=1))
+    models = relayq.build(mod), relayq.build(mod, target="reference")
+    for size in (3, 2000, 7):
+        assert agrees(*models, feed_for(mod, {length.name: size}, RNG))
+
+
+@pytest.mark.parametrize("is_output", [True, False])
+def test_a_result_of_a_negative_size_is_refused_in_the_words_of_its_layer(is_output):
+    def layer(p):
+        return ops.max_pool(p, window=(9,))
+
+    x = ops.softmax(var("x", (1, 64, N)), axis=2)
+    y = branch(var("c", (), "bool"), x, layer, layer, kind(1, 64, N - 8))
+    model = relayq.build(module_of(y if is_output else ops.reduce_sum(y, axes=(2,))))
+    with pytest.raises(relayq.Error, match="a window of 9 does not fit"):
+        model(c=np.array(True), x=np.ones((1, 64, 2), np.float32))
 
 
 def counting(limit):

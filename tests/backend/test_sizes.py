@@ -137,6 +137,20 @@ def test_sizes_that_overflow_a_word_are_an_error_and_no_crash():
     assert model(np.ones(1, np.float32), np.array([2])).shape == (2, 2, 2)
 
 
+def test_an_empty_result_whose_other_sizes_no_array_can_have_is_an_error():
+    (source,) = dynamic.measure(var("n", (1,), "int64"), symbols=(A,))
+    x = dynamic.after(var("x", (1,)), source)
+    model = relayq.build(module_of(ops.broadcast_to(x, shape=(A, A, 0))))
+    with pytest.raises(relayq.Error, match="not enough memory"):
+        model(np.ones(1, np.float32), np.array([2**40]))
+
+
+def test_sizes_are_read_from_a_tensor_in_any_layout():
+    values = ops.transpose(var("n", (2, 2, 1), "int64"), axes=(1, 0, 2))
+    model = relayq.build(module_of(list(dynamic.measure(values, symbols=(A, B, C, D)))))
+    assert [y.shape[1] for y in model(np.arange(4).reshape(2, 2, 1))] == [0, 2, 1, 3]
+
+
 def test_sizes_that_a_guard_finds_equal_need_no_more_copies_than_fixed_ones():
     mod, feed = module_of(skip_connection()), {"x": draw(RNG, (1, 4, 6, 8))}
     sized = mod.with_main(specialize(mod.main, {"a": 1, "b": 6, "c": 8}))
