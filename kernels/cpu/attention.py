@@ -1,6 +1,7 @@
 """Attention for a few queries at a time, so that their scores never leave the cache.
 
-Where the node allows it, both products run on pairs of int16, at twice the rate of float32.
+Where the node allows it, both products run on pairs of int16, at twice the rate of float32. A
+decoder's few queries would not repay that, or transposing the keys, and read both sides in place.
 """
 
 from __future__ import annotations
@@ -8,8 +9,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,12 +29,14 @@ from relayq.kernels.cpu.isa import FLOAT, HALF
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import Combine, load_vectors
 from relayq.kernels.cpu.vector_math import LOG_OF_ZERO, VectorMath
-from relayq.runtime.expressions import product
+from relayq.runtime.expressions import at_most, product, where
 from relayq.runtime.views import View
 
 # The sum of a query's int16 weights, times the largest code of a value, must fit int32. Rounding
 # can at most double a weight.
 _WEIGHT_TOTAL, _LARGEST_VALUE, _LARGEST_HALF = 2**17, 2**13 - 1, 2**15 - 1
+_FEW_QUERIES = 3
+_MOST_VALUE_VECTORS = 8  # of a single query, whose sums only the tile's width keeps apart
 
 
 class Sizes(NamedTuple):
@@ -51,6 +54,7 @@ class AttentionCode:
     in_halves: bool
     has_lowest: bool
     clears_nan: bool
+    in_place: bool = False  # one query at a time, and keys that are not transposed
 
     def emit(self, v: Builder) -> None:
         _Attention(v, self).emit()
@@ -60,7 +64,9 @@ class _Attention:
     def __init__(self, v: Builder, code: AttentionCode) -> None:
         self.v = v
         self.code = code
-        self.key_vectors, self.height = max(v.isa.tiles("float32").items())
+        self.key_vectors, self.height = (
+            (1, 1) if code.in_place else max(v.isa.tiles("float32").items())
+        )
         self.piece = v.arguments(Grid).piece(v)
         self.sizes = v.arguments(Sizes)
         self.out, self.queries, self.keys, self.values = (v.arguments(Strided) for _ in range(4))
@@ -94,7 +100,10 @@ class _Attention:
         for first, end, vectors in ((0, whole, self.key_vectors), (whole, self.sizes.keys, 1)):
             with v.loop(first, end, vectors * lanes) as key:
                 count = end - key if vectors == 1 else None
-                tile = self._product(queries, self.keys, self.sizes.depth, key, vectors, count)
+                if self.code.in_place:
+                    tile = [[self._dot_products(query, key)] for query in queries]
+                else:
+                    tile = self._product(queries, self.keys, self.sizes.depth, key, vectors, count)
                 if self.code.in_halves:
                     key_scales = self._scales(1, key, vectors, count)
                     tile = [list(map(operator.mul, products, key_scales)) for products in tile]
@@ -104,6 +113,19 @@ class _Attention:
                         v.store(address + (key + i * lanes) * FLOAT, score)
                         top.value = top.value.maximum(score)
         return self._by_row(_folded(tops, Value.maximum))
+
+    def _dot_products(self, query: Value, first: Value) -> Value:
+        """A lane for each key from `first` on. Those past the end repeat the last."""
+        v, lanes, last = self.v, self.v.isa.lanes, self.sizes.keys - 1
+        keys = [self.keys.at(self.piece.outer, (first + i).minimum(last)) for i in range(lanes)]
+        totals = [Variable(v.constant(0, "float32", lanes)) for _ in keys]
+        for column, count in v.blocks(0, self.sizes.depth, lanes):
+            x, *others = (
+                v.load(at + column * FLOAT, "float32", lanes, count) for at in (query, *keys)
+            )
+            for total, key in zip(totals, others, strict=True):
+                total.value = x.multiply_add(key, total.value)
+        return fold_each([total.value for total in totals], operator.add)
 
     def _masked(
         self, products: list[Value], factor: Value, row: Value, key: Value, count: Value | None
@@ -236,6 +258,11 @@ class Attention(Kernel):
         attrs, masks = self.anchor.attrs, len(self.anchor.inputs) - 3
         has_lowest = attrs["lowest"] > -math.inf
         self.code = AttentionCode(vectors, masks, in_halves, has_lowest, attrs["clears_nan"])
+        features, most = self.anchor.shape[-1], _MOST_VALUE_VECTORS
+        widest = min(-(-features // self.isa.lanes), most) if isinstance(features, int) else most
+        self._in_place = replace(
+            self.code, value_vectors=max(widest, 1), in_halves=False, in_place=True
+        )
         self._scale = self.constants.add(np.array([attrs["scale"], attrs["lowest"]], np.float32))
 
     def reads(self, position: int, view: View) -> bool:
@@ -243,8 +270,25 @@ class Attention(Kernel):
         return is_copied_anyway or view.is_contiguous()
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        (queries, keys, values, *masks), (result,) = call.inputs, call.results
-        *batch, rows, features = result.shape
+        queries, keys, values, *masks = call.inputs
+        (*batch, rows, _), count = call.results[0].shape, keys.shape[-2]
+        for index, mask in enumerate(masks):
+            if (mask.shape or (1,))[-1] != count:
+                wide = mask.broadcast_to((*mask.shape[:-1], count))
+                masks[index] = _scratch(call, wide.shape, itemsize=mask.itemsize)
+                yield from self._copy(wide, masks[index])
+            masks[index] = masks[index].broadcast_to((*batch, rows, count))
+        are_few = at_most(rows, _FEW_QUERIES) if keys.is_contiguous() else 0
+        if are_few != 0:
+            operands = [queries, keys, values, *masks]
+            launches = self._attend(call, self._in_place, operands, count, keys.shape[-1])
+            yield from (each._replace(tasks=where(are_few, each.tasks, 0)) for each in launches)
+        if are_few != 1:
+            launches = self._in_tiles(call, masks)
+            yield from (each._replace(tasks=where(are_few, 0, each.tasks)) for each in launches)
+
+    def _in_tiles(self, call: Call, masks: Sequence[View]) -> Iterator[Launch]:
+        queries, keys, values = call.inputs[:3]
         scales: list[View] = []
         if self.code.in_halves:
             (products,) = fixed(self.anchor.inputs[0].shape[-1:])
@@ -252,33 +296,33 @@ class Attention(Kernel):
             queries = yield from _to_halves(call, queries, largest, scales)
             keys = yield from _to_halves(call, keys, largest, scales)
             values = yield from _to_halves(call, values, _LARGEST_VALUE, scales, pairs_rows=True)
-        *key_batch, count, depth = keys.shape
-        # Keys lie along the lanes. An odd number of cache lines to a row spreads the rows evenly.
-        pitch = (count + 15) // 32 * 32 + 16
-        transposed = _scratch(call, (*key_batch, depth, count), pitch)
-        order = (*range(len(key_batch)), len(key_batch) + 1, len(key_batch))
+        *batch, count, depth = keys.shape
+        transposed = _scratch(call, (*batch, depth, count), _pitch(count))
+        order = (*range(len(batch)), len(batch) + 1, len(batch))
         yield from self._copy(keys.transpose(order), transposed)
-        for index, mask in enumerate(masks):
-            if (mask.shape or (1,))[-1] != count:
-                wide = mask.broadcast_to((*mask.shape[:-1], count))
-                masks[index] = _scratch(call, wide.shape, itemsize=mask.itemsize)
-                yield from self._copy(wide, masks[index])
-            masks[index] = masks[index].broadcast_to((*batch, rows, count))
-        _, height = max(self.isa.tiles("float32").items())
-        scores = call.scratch(call.threads * height * pitch * FLOAT)
-        sizes = Sizes(depth, count, self._scale.address, scores, pitch * FLOAT)
-        views = [result] + [
-            view.broadcast_to((*batch, *(1, 1, *view.shape)[-2:]))
-            for view in (queries, transposed, values, *masks, *scales)
-        ]
+        operands = [queries, transposed, values, *masks, *scales]
+        yield from self._attend(call, self.code, operands, count, depth)
+
+    def _attend(
+        self, call: Call, code: AttentionCode, operands: Sequence[View], count: Dim, depth: Dim
+    ) -> Iterator[Launch]:
+        *batch, rows, features = call.results[0].shape
+        height = 1 if code.in_place else max(self.isa.tiles("float32").items())[1]
+        scores = call.scratch(call.threads * height * _pitch(count) * FLOAT)
+        sizes = Sizes(depth, count, self._scale.address, scores, _pitch(count) * FLOAT)
+        views = [x.broadcast_to((*batch, *x.shape[-2:])) for x in (*call.results, *operands)]
         row_cost = product((count, depth + features, cycles(1 / 24)))
-        for shape, operands in arrange((*batch, rows), views, keep_rows=True):
-            task_rows = even_share(rows, per_task(row_cost), height)
-            grid = Grid.of(shape, features, task_rows, features)
-            yield launch(self.code, grid.tasks, grid, sizes, *operands)
+        for shape, strided in arrange((*batch, rows), views, keep_rows=True):
+            grid = Grid.of(shape, features, even_share(rows, per_task(row_cost), height), features)
+            yield launch(code, grid.tasks, grid, sizes, *strided)
 
     def _copy(self, source: View, target: View) -> Iterable[Launch]:
         return () if 0 in target.shape else copy_launches(source, target, self.isa.lanes)
+
+
+def _pitch(keys: Dim) -> Dim:
+    """Keys lie along the lanes. An odd number of cache lines to a row spreads the rows evenly."""
+    return (keys + 15) // 32 * 32 + 16
 
 
 def _to_halves(

@@ -117,6 +117,20 @@ class Avx2(Isa):
     for_halves = Microkernel("int16", heights=(8, 4), cost=2)
     depthwise_weights = "int16"
 
+    def look_up(self, v: Builder, table: Value, codes: Value) -> Value:
+        """A shuffle picks from 16 entries, by the low half of a code. The high half picks that."""
+        if not codes.lanes or codes.lanes > 32:
+            return super().look_up(v, table, codes)
+        wide = codes.shuffle([lane % codes.lanes for lane in range(32)])
+        rows = (
+            v.load(table + at, "uint8", 16).shuffle([*range(16)] * 2) for at in range(0, 256, 16)
+        )
+        picks = [_avx2("pshuf.b", "uint8", row, wide & 15) for row in rows]
+        for bit in range(4, 8):
+            is_set = (wide.view("int16") << 7 - bit).view("int8") < 0
+            picks = list(map(is_set.select, picks[1::2], picks[::2]))
+        return picks[0].part(0, codes.lanes)
+
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         return total + _avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
 

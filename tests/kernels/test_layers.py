@@ -161,7 +161,9 @@ def test_dense_with_a_weight_that_is_an_input(target):
 
 
 @pytest.mark.parametrize("mask", [None, "keys", "full", "rows"])
-@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 1, 1), (13, 70, 9), (7, 128, 64)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth"), [(1, 1, 1), (4, 1, 1), (2, 37, 70), (13, 70, 9), (7, 128, 64)]
+)
 @pytest.mark.parametrize(("coarse", "tolerance"), [(False, 2e-5), (True, 2e-3)])
 def test_attention(target, mask, queries, keys, depth, coarse, tolerance):
     rng = np.random.default_rng(keys)
@@ -201,7 +203,7 @@ def test_huge_masked_tokens_do_not_harm_coarse_attention(target):
 
 @pytest.mark.parametrize("keys", [0, 3001])
 def test_coarse_attention_does_not_overflow_on_equal_extremes(target, keys):
-    shapes = {"q": (3, 64), "k": (keys, 64), "v": (keys, 8)}
+    shapes = {"q": (4, 64), "k": (keys, 64), "v": (keys, 8)}
     y = ops.attention(*map(var, shapes, shapes.values()), scale=0.1, coarse=True)
     feed = {name: np.full(shape, -2, np.float32) for name, shape in shapes.items()}
     assert "attention int16" in check(y, None, target, feed, tolerance=1e-2)

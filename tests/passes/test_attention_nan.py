@@ -41,8 +41,9 @@ def test_the_kernels(spelling, coarse, tolerance, target):
 
 
 @every_spelling
-def test_the_default_build(spelling):
-    mod, feed = attention_with_odd_values(spelling)
+@pytest.mark.parametrize("queries", [3, 5])
+def test_the_default_build(spelling, queries):
+    mod, feed = attention_with_odd_values(spelling, queries)
     assert_same_as_unfused(mod, feed, relayq.build(mod))
 
 
