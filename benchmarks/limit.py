@@ -7,7 +7,8 @@ from relayq.backend.objects import load_kernel
 from relayq.backend.targets import instruction_set
 from relayq.kernels.cpu.avx2_bytes import dot_small_bytes
 from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Variable
-from relayq.kernels.cpu.isa import Avx2, NeonDot
+from relayq.kernels.cpu.isa import Avx2, NeonDot, NeonI8mm
+from relayq.kernels.cpu.neon_bytes import block_product
 from relayq.runtime import loader
 from relayq.runtime.threads import NativeFunction
 
@@ -26,6 +27,8 @@ class DotProducts:
             for total in totals:
                 if type(v.isa) is Avx2:  # a product of constants would be moved out of the loop
                     total.value = dot_small_bytes(total.value, [total.value], [operand])
+                elif isinstance(v.isa, NeonI8mm):
+                    total.value = block_product(total.value, operand, operand)
                 else:
                     total.value = v.isa.dot(total.value, operand, operand)
         for total in totals:
@@ -38,5 +41,6 @@ def bare_products(macs: int, target: str) -> Callable[..., object] | None:
     if not isinstance(isa, Avx2 | NeonDot):
         return None
     run = NativeFunction(loader.address_of(load_kernel(DotProducts(), isa)))
-    steps = macs // (_CHAINS * isa.lanes * DOT_BYTES)
+    depth = 2 * DOT_BYTES if isinstance(isa, NeonI8mm) else DOT_BYTES
+    steps = macs // (_CHAINS * isa.lanes * depth)
     return lambda *_: run(steps, 0, 0, 0)

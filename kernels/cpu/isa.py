@@ -12,6 +12,7 @@ from relayq.kernels.common.values import Value, call
 from relayq.kernels.cpu.avx2_bytes import Avx2Bytes
 from relayq.kernels.cpu.builder import Builder, intrinsic
 from relayq.kernels.cpu.microkernel import Microkernel
+from relayq.kernels.cpu.neon_bytes import BytePairs, I8mmBytes, byte_products, neon, widened_pairs
 
 FLOAT, HALF = 4, 2  # the bytes of a float32 and of an int16
 _WHOLE_SYSTEM = 15  # the scope of an Arm barrier
@@ -189,22 +190,51 @@ class Avx512Vnni(AvxVnni):
 
 
 @dataclass(frozen=True)
-class NeonDot(Isa):
-    """`sdot` takes signed bytes on both sides, so the codes are moved down by 128."""
+class Neon(Isa):
+    """Its products take signed bytes on both sides, so the codes are moved down by 128."""
 
-    name = "neon-dot"
+    name = "neon"
     architecture = "aarch64"
-    required = frozenset({"neon", "dotprod"})
+    required = frozenset({"neon"})
     optional = frozenset()
     for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
-    for_bytes = Microkernel("uint8", heights=(8, 8, 7, 6))
+    for_bytes: ClassVar[Microkernel] = BytePairs("uint8", heights=(8, 8, 6, 4), cost=3.75)
     for_halves = Microkernel("int16", heights=(8, 8, 7, 6), cost=4)
     code_offset = 128
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
-        operands = (total, codes.view("int8") ^ -128, weights.view("int8"))
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return total.like(call(total.b, name, total.raw.type, *(x.raw for x in operands)))
+        low, high = map(
+            widened_pairs, byte_products(codes.view("int8") ^ -128, weights.view("int8"))
+        )
+        return total + neon("addp.v4i32", "int32", low, high)
+
+    def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
+        products = a.view("int16").cast("int32") * b.view("int16").cast("int32")
+        return total + neon("addp.v4i32", "int32", products.part(0, 4), products.part(4, 4))
+
+
+@dataclass(frozen=True)
+class NeonDot(Neon):
+    name = "neon-dot"
+    required = Neon.required | {"dotprod"}
+    for_bytes = Microkernel("uint8", heights=(8, 8, 7, 6))
+
+    def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
+        signed = codes.view("int8") ^ -128
+        return neon("sdot.v4i32.v16i8", "int32", total, signed, weights.view("int8"))
+
+
+@dataclass(frozen=True)
+class NeonI8mm(NeonDot):
+    """Its products take unsigned codes as they are."""
+
+    name = "neon-i8mm"
+    required = NeonDot.required | {"i8mm"}
+    for_bytes = I8mmBytes("uint8", heights=(8, 8, 8, 6))
+    code_offset = 0
+
+    def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
+        return neon("usdot.v4i32.v16i8", "int32", total, codes.view("uint8"), weights.view("int8"))
 
 
 def _avx2(name: str, dtype: str, *operands: Value) -> Value:
@@ -217,4 +247,4 @@ def _x86(name: str, dtype: str, *operands: Value) -> Value:
 
 
 # Best first.
-INSTRUCTION_SETS: tuple[type[Isa], ...] = (Avx512Vnni, AvxVnni, Avx2, NeonDot, Isa)
+INSTRUCTION_SETS: tuple[type[Isa], ...] = (Avx512Vnni, AvxVnni, Avx2, NeonI8mm, NeonDot, Neon, Isa)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import NamedTuple
 
 from relayq.runtime import system, windows
 
@@ -37,31 +38,44 @@ X86_ROUTINES = {
     "relayq.xcr0": "31c9 0f01d0 c3",  # xor ecx, ecx; xgetbv; ret
 }
 
-# Where Linux on Arm reports a feature: the entry of the auxiliary vector, and its bits.
-AT_HWCAP = 16
-HWCAP_BITS = {"neon": 1, "dotprod": 20}
+AT_HWCAP, AT_HWCAP2 = 16, 26
+
+
+class ArmFeature(NamedTuple):
+    """Where each system reports it. Only the system may read the registers that tell."""
+
+    entry: int  # of Linux's auxiliary vector
+    bit: int
+    sysctl: bytes  # on macOS
+    windows: int  # for `IsProcessorFeaturePresent`
+
+
+# Beyond "neon", which every processor of the architecture has.
+ARM_FEATURES = {
+    "dotprod": ArmFeature(AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd", 43),
+    "i8mm": ArmFeature(AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM", 66),
+}
 
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    if system.architecture() == "aarch64":  # LLVM does not report the dot product
-        return frozenset({"neon", "dotprod"} if _has_arm_dot_product() else {"neon"})
+    if system.architecture() == "aarch64":  # LLVM does not report these
+        return frozenset({"neon", *(name for name, x in ARM_FEATURES.items() if _arm_has(x))})
     return _ask_x86() if system.IS_LINUX_ON_X86 else _ask_llvm()
 
 
-def _has_arm_dot_product() -> bool:
-    """Only the system may read the registers that tell."""
+def _arm_has(feature: ArmFeature) -> bool:
     if system.IS_WINDOWS:
-        return windows.has_arm_dot_product()
+        return windows.has_processor_feature(feature.windows)
     if system.IS_MACOS:
         answer, size = ctypes.c_int32(), ctypes.c_size_t(4)
         places = ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0)
-        ctypes.CDLL(None).sysctlbyname(b"hw.optional.arm.FEAT_DotProd", *places)
+        ctypes.CDLL(None).sysctlbyname(feature.sysctl, *places)
         return bool(answer.value)
     if not (address := system.c_function("getauxval")):
         return False
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(address)
-    return bool(getauxval(AT_HWCAP) >> HWCAP_BITS["dotprod"] & 1)
+    return bool(getauxval(feature.entry) >> feature.bit & 1)
 
 
 def _ask_x86() -> frozenset[str]:

@@ -14,7 +14,6 @@ LIBRARIES = ("ucrtbase", "kernel32", "ntdll")
 _THIS_PROCESS = c_void_p(-1)
 _MEM_COMMIT_AND_RESERVE = 0x3000
 _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
-_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
 _JOB_OBJECT_LIMIT_PROCESS_MEMORY, _JOB_OBJECT_LIMIT_JOB_MEMORY = 0x100, 0x200
 _JOB_OBJECT_CPU_RATE_CONTROL_ENABLE, _JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP = 0x1, 0x4
 _WHOLE_MACHINE = 10_000  # as a job's rate
@@ -72,8 +71,8 @@ def executable_copy(code: bytes | bytearray) -> int | None:
     return pages.value
 
 
-def has_arm_dot_product() -> bool:
-    return bool(_kernel32().IsProcessorFeaturePresent(_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE))
+def has_processor_feature(number: int) -> bool:
+    return bool(_kernel32().IsProcessorFeaturePresent(number))
 
 
 def memory_limits() -> Iterator[int]:

@@ -16,7 +16,7 @@ import pytest
 import relayq
 from relayq import ops
 from relayq.backend import building, compiler, cpu, targets
-from relayq.kernels.cpu.isa import Isa, NeonDot
+from relayq.kernels.cpu.isa import Isa, Neon, NeonDot, NeonI8mm
 from relayq.ops import qnn
 from relayq.runtime import elf, features, system, windows
 from support.kernels import module_of, rescaled, var, weights_for
@@ -117,25 +117,28 @@ def test_objects_for_windows_on_arm_are_elf_and_leave_x18_alone():
     assert {"powf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
 
 
-def as_linux(monkeypatch, has_dot):
-    bits = 0xFF | has_dot << 20
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(lambda entry: bits * (entry == 16))
+def as_linux(monkeypatch, has):
+    vector = {16: 0xFF | ("dotprod" in has) << 20, 26: 0xFF | ("i8mm" in has) << 13}
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(vector.__getitem__)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: {"getauxval": getauxval})
 
 
-def as_macos(monkeypatch, has_dot):
+def as_macos(monkeypatch, has):
+    names = {b"hw.optional.arm.FEAT_DotProd": "dotprod", b"hw.optional.arm.FEAT_I8MM": "i8mm"}
+
     def sysctlbyname(name, answer, size, new, new_size):
-        assert (name, size._obj.value, new) == (b"hw.optional.arm.FEAT_DotProd", 4, None)
-        answer._obj.value = has_dot
+        assert (size._obj.value, new) == (4, None)
+        answer._obj.value = names[name] in has
 
     monkeypatch.setattr(system, "IS_MACOS", True)
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(sysctlbyname=sysctlbyname))
 
 
-def as_windows(monkeypatch, has_dot, python="win-arm64"):
-    kernel32 = SimpleNamespace(IsProcessorFeaturePresent=lambda feature: has_dot and feature == 43)
+def as_windows(monkeypatch, has, python="win-arm64"):
+    names = {43: "dotprod", 66: "i8mm"}
+    kernel32 = SimpleNamespace(IsProcessorFeaturePresent=lambda number: names[number] in has)
     monkeypatch.setattr(system, "IS_WINDOWS", True)
     monkeypatch.setattr(platform, "machine", lambda: "ARM64")
     monkeypatch.setattr(sysconfig, "get_platform", lambda: python)
@@ -143,17 +146,17 @@ def as_windows(monkeypatch, has_dot, python="win-arm64"):
 
 
 @pytest.mark.parametrize("pretend", [as_linux, as_macos, as_windows])
-@pytest.mark.parametrize(("has_dot", "expected"), [(True, NEON_DOT), (False, Isa(("neon",)))])
-def test_on_arm_the_system_says_whether_there_is_a_dot_product(
-    monkeypatch, pretend, has_dot, expected
-):
+@pytest.mark.parametrize(
+    "expected", [Neon(("neon",)), NEON_DOT, NeonI8mm(("dotprod", "i8mm", "neon"))]
+)
+def test_on_arm_the_system_says_which_products_there_are(monkeypatch, pretend, expected):
     monkeypatch.setattr(system, "IS_WINDOWS", False)
     monkeypatch.setattr(system, "IS_MACOS", False)
     monkeypatch.setattr(targets, "host_features", features.host_features.__wrapped__)
-    pretend(monkeypatch, has_dot)
+    pretend(monkeypatch, expected.features)
     assert targets.instruction_set("cpu") == expected
 
 
 def test_an_x86_python_that_windows_on_arm_emulates_gets_x86_kernels(monkeypatch):
-    as_windows(monkeypatch, True, python="win-amd64")
+    as_windows(monkeypatch, NEON_DOT.features, python="win-amd64")
     assert system.architecture() == "x86_64"

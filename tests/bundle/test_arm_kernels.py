@@ -1,7 +1,7 @@
 """A sample of the tests in `tests/kernels`, on NEON objects under QEMU.
 
 Those tests describe a graph and call `check`. Here `check` runs the graph as a bundle.
-Set RELAYQ_ALL_ARM_CASES=1 to run every case.
+Set RELAYQ_ALL_ARM_CASES=1 to run every case, and RELAYQ_ARM_TARGET for another target.
 """
 
 import importlib.util
@@ -20,7 +20,7 @@ from support.bundles import Built, on_x86
 from support.kernels import draw, module_of
 
 pytestmark = [pytest.mark.slow, on_x86]  # on Arm itself, `tests/kernels` covers them
-TARGET = "cpu:neon-dot"
+TARGET = os.environ.get("RELAYQ_ARM_TARGET", "cpu:neon-dot")
 CASES_OF_EACH_TEST = 2
 
 

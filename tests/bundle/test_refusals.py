@@ -109,10 +109,12 @@ def test_an_index_out_of_range_names_its_step(threads, tmp_path):
         ("cpu:avx512vnni", ["qemu64", "max,-avx512f"], None),
         ("cpu:generic", [], "qemu64"),
         ("cpu:neon-dot", ["cortex-a53", "cortex-a72"], "cortex-a76"),
+        ("cpu:neon-i8mm", ["cortex-a72", "cortex-a76"], "max"),
+        ("cpu:neon", [], "cortex-a72"),
     ],
 )
 def test_a_processor_without_the_instructions(target, lacking, having, images, tmp_path):
-    emulator = "qemu-aarch64" if target == "cpu:neon-dot" else "qemu-x86_64"
+    emulator = "qemu-aarch64" if "neon" in target else "qemu-x86_64"
     require_tools(emulator)
     built = Built(quantized_digits(), tmp_path, shape=images[:1].shape, target=target)
     for cpu in lacking:
@@ -125,4 +127,4 @@ def test_a_processor_without_the_instructions(target, lacking, having, images, t
 
 def test_every_feature_that_kernels_may_use_can_be_checked():
     used = {feature for isa in (Isa, *INSTRUCTION_SETS) for feature in isa.required | isa.optional}
-    assert used <= {*processor.CPUID_BITS, *processor.HWCAP_BITS}
+    assert used <= {*processor.CPUID_BITS, *processor.ARM_FEATURES, "neon"}

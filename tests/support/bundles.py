@@ -39,7 +39,7 @@ class Built:
     """A bundle and its example program. One for another architecture runs under QEMU."""
 
     def __init__(self, mod, folder, **options):
-        is_foreign = IS_X86 and options.get("target") == "cpu:neon-dot"
+        is_foreign = IS_X86 and options.get("target", "").startswith("cpu:neon")
         require_tools(
             "make", *(("aarch64-linux-gnu-gcc", "qemu-aarch64") if is_foreign else ["cc"])
         )

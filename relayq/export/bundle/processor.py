@@ -12,14 +12,7 @@ from relayq.export.bundle.native import Body, Library, as_int
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
 from relayq.runtime.abi import WORD
-from relayq.runtime.features import (
-    AT_HWCAP,
-    CPUID_BITS,
-    EAX,
-    HWCAP_BITS,
-    SAVED_REGISTERS,
-    X86_ROUTINES,
-)
+from relayq.runtime.features import ARM_FEATURES, CPUID_BITS, EAX, SAVED_REGISTERS, X86_ROUTINES
 
 # What every processor of an architecture has.
 _BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
@@ -51,8 +44,9 @@ def add_processor_check(library: Library, file: ObjectFile, isa: Isa) -> None:
     """Define `relayq.processor_fits()`."""
     with library.function("relayq.ask_processor", 0) as v:
         if architecture_of(isa) == "aarch64":
-            wanted = sum(1 << HWCAP_BITS[feature] for feature in isa.features)
-            v.leave_if(_lacks(v.invoke("getauxval", AT_HWCAP), wanted), False)
+            for feature in sorted(set(isa.features) - {_BASELINES["aarch64"]}):
+                entry, bit, *_ = ARM_FEATURES[feature]
+                v.leave_if(_lacks(v.invoke("getauxval", entry), 1 << bit), False)
         else:
             for name, code in X86_ROUTINES.items():
                 file.define(name, Section.CODE, bytes.fromhex(code))
