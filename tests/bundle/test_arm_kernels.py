@@ -15,6 +15,7 @@ import pytest
 import relayq
 from relayq.export.bundle.planning import plan
 from relayq.export.bundle.processor import isa_for
+from relayq.export.bundle.sizes import choose_sizes
 from support import REPOSITORY
 from support.bundles import Built, on_x86
 from support.kernels import draw, module_of
@@ -83,7 +84,8 @@ def test_on_neon(test, case, tmp_path, monkeypatch):
                 np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * largest)
             else:
                 np.testing.assert_array_equal(got, want)
-        return [step.description for step in plan(mod.main, {}, isa_for(target), 2).program.steps]
+        planned = plan(mod.main, choose_sizes(mod.main, None), isa_for(target), 2)
+        return [step.description for step in planned.run.program.steps]
 
     monkeypatch.setitem(test.__globals__, "check", check)
     test(target=TARGET, **case)
