@@ -44,9 +44,8 @@ class Isa:
     features: tuple[str, ...]
 
     def microkernel(self, dtype: str) -> Microkernel:
-        return {"float32": self.for_floats, "uint8": self.for_bytes, "int16": self.for_halves}[
-            dtype
-        ]
+        offered = (self.for_floats, self.for_bytes, self.for_halves)
+        return next(each for each in offered if each.dtype == dtype)
 
     def tiles(self, dtype: str) -> dict[int, int]:
         """The rows of a matrix tile, by its width in vectors."""
@@ -203,10 +202,8 @@ class Neon(Isa):
     code_offset = 128
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
-        low, high = map(
-            widened_pairs, byte_products(codes.view("int8") ^ -128, weights.view("int8"))
-        )
-        return total + neon("addp.v4i32", "int32", low, high)
+        products = byte_products(codes.view("int8") ^ -128, weights.view("int8"))
+        return total + neon("addp.v4i32", "int32", *map(widened_pairs, products))
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         products = a.view("int16").cast("int32") * b.view("int16").cast("int32")
