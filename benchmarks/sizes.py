@@ -1,6 +1,7 @@
 """Print what changing sizes cost relayq, ONNX Runtime and OpenVINO, as Markdown tables."""
 
 import argparse
+import copy
 import statistics
 import sys
 import time
@@ -94,7 +95,8 @@ def novelty_row(
 ) -> str:
     """`run` has met none of the sizes of `feeds`."""
     run(warm_up)
-    times = np.array([[_seconds(run, feed) for _ in range(3)] for feed in feeds])
+    # A copy is as warm in the cache the first time as the others.
+    times = np.array([[_seconds(run, copy.deepcopy(feed)) for _ in range(3)] for feed in feeds])
     new, repeated = times[:, 0], times[:, 1:].mean(1)
     figures = [
         table.milliseconds(1e3 * statistics.median(repeated)),

@@ -14,6 +14,7 @@ from relayq.passes.quantization.config import QConfig
 # Each is also the option that allows it.
 SMOOTH, EQUALIZE, HEADROOM = "smooth", "equalize", "headroom"
 BIAS_CORRECTION, ERROR_FEEDBACK = "bias_correction", "error_feedback"
+PAIR_HEADROOM = "headroom for pairs"
 
 
 class Choice(NamedTuple):

@@ -17,14 +17,13 @@ from relayq.passes.quantization.attributes import ACCURACY, SIZES
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes, node_macs
 from relayq.passes.quantization.methods.balancing import Balance, Group, equalizable, smoothable
-from relayq.passes.quantization.methods.headroom import gains_by_headroom
+from relayq.passes.quantization.methods.headroom import WORDS, gains_by_headroom
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.sharing import sharing_weights
 from relayq.passes.quantization.recipe import (
     BIAS_CORRECTION,
     EQUALIZE,
     ERROR_FEEDBACK,
-    HEADROOM,
     SMOOTH,
     Recipe,
 )
@@ -208,13 +207,12 @@ class _Tuner:
             if choice.input.dtype == "uint8" and name not in self._sharing
             if all(gains_by_headroom(node, self._sizes) for node in self._nodes[name])
         ]
-        if not names:
-            return start
-        trial = self._checked(start.recipe.with_method(HEADROOM, names), self._builder)
-        if trial.noise.sqnr_db < start.noise.sqnr_db - HEADROOM_DB:
-            return start
-        verdict = self._goal(trial.calibrated, trial.noise)
-        return trial._replace(verdict=verdict) if verdict.is_met else start
+        for method in WORDS if names else ():
+            trial = self._checked(start.recipe.with_method(method, names), self._builder)
+            is_close = trial.noise.sqnr_db >= start.noise.sqnr_db - HEADROOM_DB
+            if is_close and (verdict := self._goal(trial.calibrated, trial.noise)).is_met:
+                return trial._replace(verdict=verdict)
+        return start
 
     def _recentred(self, trial: Trial) -> Trial:
         mod, checker = trial.calibrated, self._checker

@@ -9,8 +9,8 @@ from relayq.kernels.cpu.avx2_bytes import Leftovers, best_chain
 from relayq.kernels.cpu.isa import Avx2
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
-from relayq.passes.quantization.methods.headroom import with_headroom
-from relayq.passes.quantization.recipe import HEADROOM, choices_of
+from relayq.passes.quantization.methods.headroom import WORDS, with_headroom
+from relayq.passes.quantization.recipe import choices_of
 from relayq.passes.quantization.scales import round_weights
 from relayq.runtime.views import ConstantPool
 
@@ -30,7 +30,7 @@ def layer_and_data(outlier):
 
 
 def has_headroom(qmod):
-    return [HEADROOM in choice.methods for choice in choices_of(qmod).values()] == [True]
+    return [bool(choice.methods & WORDS.keys()) for choice in choices_of(qmod).values()] == [True]
 
 
 @pytest.mark.parametrize("window", [(), (3, 3)])
@@ -38,7 +38,7 @@ def test_avx2_chains_such_weights_and_has_nothing_left_over(window):
     weight = RNG.standard_normal((32, 64, *window)).astype(np.float32)
     scale = np.abs(weight).max(tuple(range(1, weight.ndim)), keepdims=True) / 127
     extras = []
-    for each in (scale, with_headroom(scale, weight)):
+    for each in (scale, with_headroom(scale, weight, 2)):
         codes = np.moveaxis(round_weights(weight, each, 127), 1, -1).reshape(1, 32, -1, 64)
         panels = pack_panels(codes, 2, Avx2(()), 0)
         extras.append(Leftovers.split(panels, 2, 64, Avx2.lanes, ConstantPool(0))[1].panel_extras)
