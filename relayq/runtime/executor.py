@@ -99,6 +99,10 @@ class Linked:
         self._words = table.words(addresses.__getitem__)
         self._address = self._words.ctypes.data
         self._bind_shapes = ShapeBinder(program.inputs)
+        self._given = [(name, table.variables[name].word) for name in program.sizes]
+        unlike = {shape: number for number, shape in enumerate(dict.fromkeys(table.shapes))}
+        self._reported = [(table.arena_bytes, table.is_parallel), *unlike]
+        self._shapes = [unlike[shape] for shape in table.shapes]
         self._frames: list[_Frame] = []
         outputs = list(enumerate(program.outputs))
         self._dtypes = [np.dtype(output.dtype) for output in program.outputs]
@@ -145,18 +149,15 @@ class Linked:
         key = ([array.shape for array in arrays], sizes and dict(sizes))
         if key == frame.key and not self._extended:
             return arrays
-        frame.key, table, known = None, self._table, dict(sizes or {})
+        frame.key, known = None, dict(sizes or {})
         self._bind_shapes(arrays, known)
         for index, name in self._capacities:
             known[name] = arrays[index].capacity
-        for name in self.program.sizes:
-            frame.words[table.variables[name].word] = known[name]
+        for name, word in self._given:
+            frame.words[word] = known[name]
         self._run(frame, 0, 1, None)
-        shapes = {places: frame.read(places) for places in set(table.shapes)}
-        frame.results = [
-            (shapes[x], dtype) for x, dtype in zip(table.shapes, self._dtypes, strict=True)
-        ]
-        frame.arena_bytes, is_parallel = frame.read((table.arena_bytes, table.is_parallel))
+        (frame.arena_bytes, is_parallel), *shapes = map(frame.read, self._reported)
+        frame.results = list(zip(map(shapes.__getitem__, self._shapes), self._dtypes, strict=True))
         frame.threads = self._executor.threads if is_parallel else 1
         moved = {}
         for output, index in self._extended.items():

@@ -11,7 +11,7 @@ from relayq.errors import Error, listed, suggest
 from relayq.ir import Array, Function, Node, Shape, Symbolic
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.limits import require_memory
-from relayq.runtime.shapes import fits
+from relayq.runtime.shapes import ShapeBinder, fits
 
 
 class Signature:
@@ -22,6 +22,7 @@ class Signature:
         self._params = function.params
         self.names = tuple(param.label for param in function.params)
         self._dtypes = [np.dtype(param.dtype) for param in function.params]
+        self._binder = ShapeBinder([param.tensor for param in function.params])
         self._last_checked: list[tuple[int, ...]] | None = None
 
     def arrays(self, feed: Mapping[str, Any]) -> list[Array]:
@@ -41,11 +42,11 @@ class Signature:
             raise self._naming_error(dict(zip(self.names, values, strict=False)))
         arrays = list(map(self._convert, values, self.names, self._dtypes))
         shapes = [array.shape for array in arrays]
-        if shapes != self._last_checked:
+        if shapes != self._last_checked and self._binder.plain_sizes(shapes) is None:
             arrays = list(map(_with_batch_axis, arrays, self._params))
             shapes = [array.shape for array in arrays]
             self._check_shapes(shapes)
-            self._last_checked = shapes
+        self._last_checked = shapes
         return arrays
 
     def mixed(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:

@@ -1,5 +1,6 @@
 """What the shapes that a user gives say of a function's symbolic sizes."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
@@ -25,16 +26,34 @@ def bind_sizes(types: Sequence[TensorType], arrays: Sequence[Array], sizes: Know
 
 
 class ShapeBinder:
-    """`bind_sizes` for one list of types. A cache's many tensors of one shape are checked once."""
+    """`bind_sizes` for one list of types, in a few steps however many they are."""
 
     def __init__(self, types: Sequence[TensorType]) -> None:
-        self._types = list(dict.fromkeys(types))
-        numbers = {kind: number for number, kind in enumerate(self._types)}
-        self._numbers = [numbers[kind] for kind in types]
+        self._types = types
+        self._ranks = [kind.rank for kind in types]
+        self._wanted = [dim for kind in types for dim in kind.shape]
+        self._firsts: dict[str, int] = {}  # the place that gives each symbol its value
+        # Where each size must be found again: among the given ones, or after them in the types.
+        self._sources = []
+        for place, dim in enumerate(self._wanted):
+            name = dim.name if isinstance(dim, Symbolic) else None
+            own = len(self._wanted) + place
+            self._sources.append(own if name is None else self._firsts.setdefault(name, place))
+
+    def plain_sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
+        """None if the shapes do not fit, or if it takes arithmetic to tell."""
+        given = list(itertools.chain.from_iterable(shapes))
+        if list(map(len, shapes)) != self._ranks:
+            return None
+        if list(map((given + self._wanted).__getitem__, self._sources)) != given:
+            return None
+        return dict(zip(self._firsts, map(given.__getitem__, self._firsts.values()), strict=True))
 
     def __call__(self, arrays: Sequence[Array], sizes: KnownSizes) -> None:
-        unlike = {(n, x.shape): x for n, x in zip(self._numbers, arrays, strict=True)}
-        bind_sizes([self._types[number] for number, _ in unlike], list(unlike.values()), sizes)
+        if sizes or (found := self.plain_sizes([x.shape for x in arrays])) is None:
+            bind_sizes(self._types, arrays, sizes)
+        else:
+            sizes.update(found)
 
 
 def named_sizes(types: Iterable[Any]) -> Iterator[str]:
