@@ -41,6 +41,7 @@ class Method(enum.IntEnum):
     BLOCKS = 3
     INTERLEAVE = 4
     SHORT_RUNS = 5
+    EVERY_OTHER = 6
 
 
 class Columns(NamedTuple):
@@ -103,6 +104,19 @@ class _Copy:
                         part = v.load(self.source(row, 0) + skip, "uint8", move)
                         v.store(self.target(row, 0) + skip, part)
 
+    def every_other(self) -> None:
+        """The second load ends at the last element that is wanted. So does a last, short block."""
+        v, piece, lanes = self.v, self.piece, self.lanes
+        picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
+        with v.loop(piece.first_row, piece.end_row) as row:
+            with v.loop(0, piece.end_column, lanes) as next_column:
+                column = next_column.minimum(piece.end_column - lanes)
+                first = self.source(row, column)
+                low, high = (
+                    v.load(first + n * self.itemsize, self.dtype, lanes) for n in (0, lanes - 1)
+                )
+                v.store(self.target(row, column), low.shuffle(picks, high))
+
     def fill(self) -> None:
         v, piece = self.v, self.piece
         with v.loop(piece.first_row, piece.end_row) as row:
@@ -139,7 +153,9 @@ def copy_launches(source: View, target: View, lanes: int) -> Iterator[Launch]:
     size, strides = target.itemsize, (source.strides[-1], target.strides[-1])
     for sizes, (sources, targets) in arrange(shape, [source, target], keep_rows=True):
         rows, nbytes = sizes[-1], number(columns) * size
-        fills, runs = (all_of(equal(strides[0], n), equal(strides[1], size)) for n in (0, size))
+        fills, runs, skips = (
+            all_of(equal(strides[0], n * size), equal(strides[1], size)) for n in range(3)
+        )
         are_short = all_of(runs, at_most(MOVES[0], nbytes), less(nbytes, 2 * MOVES[-1]))
         transposes = all_of(equal(sources.row_stride, size), equal(strides[1], size))
         are_planes = any_of(*(equal(columns, planes) for planes in PLANES))
@@ -153,6 +169,11 @@ def copy_launches(source: View, target: View, lanes: int) -> Iterator[Launch]:
         for applies, better, its_shares in (  # the last that applies is the best
             (has_blocks, Method.BLOCKS, _whole_rows(rows, columns, 0.5)),
             (packs, Method.INTERLEAVE, _whole_rows(rows, columns, 0.25)),
+            (
+                all_of(skips, at_most(4 * lanes, nbytes)),
+                Method.EVERY_OTHER,
+                _whole_rows(rows, columns, 0.25),
+            ),
             (fills, Method.FILL, _shares(by_runs)),
             (runs, Method.RUNS, _shares(by_runs)),
             (are_short, Method.SHORT_RUNS, (even_share(rows, per_task(cycles(3))), columns)),

@@ -180,7 +180,7 @@ class VectorMath:
         r = n.multiply_add(_LN2_HIGH - math.log(2), n.multiply_add(-_LN2_HIGH, x))
         # n can be 128, which no float32 exponent holds: make 2**(n - 1), and double the series.
         half_power = (rounded.view("int32") + 126 << 23).view("float32")
-        return _polynomial(r, [2 / math.factorial(k) for k in range(7)]) * half_power
+        return _polynomial(r, [2 * c / math.log(2) ** k for k, c in enumerate(_EXP2)]) * half_power
 
     def exp_of_negative(self, x: Value, *, coarse: bool = False) -> Value:
         """A quicker power, which is 0 from `LOG_OF_ZERO` down. A coarse one has 13 bits."""

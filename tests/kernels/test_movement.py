@@ -86,3 +86,11 @@ def test_an_index_out_of_range_is_an_error_and_the_model_goes_on(target, index, 
     with pytest.raises(relayq.Error, match="'rows': an index is out of range"):
         model(table, np.append(ids[1:], index))
     assert model(table, ids).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "int64"])
+@pytest.mark.parametrize("count", [3, 16, 64, 71])
+def test_every_other_element_is_copied_without_passing_the_last(target, dtype, count):
+    x = var("x", (3, 2 * count - 1), dtype)
+    y = ops.strided_slice(x, begin=(0, 0), shape=(3, count), steps=(1, 2))
+    check(y, np.random.default_rng(count), target)
