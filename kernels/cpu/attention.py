@@ -36,7 +36,6 @@ from relayq.runtime.views import View
 # can at most double a weight.
 _WEIGHT_TOTAL, _LARGEST_VALUE, _LARGEST_HALF = 2**17, 2**13 - 1, 2**15 - 1
 _FEW_QUERIES = 3
-_ROWS_AHEAD = 24  # a long cache comes from memory
 _MOST_VALUE_VECTORS = 8  # of a single query, whose sums only the tile's width keeps apart
 
 
@@ -124,8 +123,6 @@ class _Attention:
             x, *others = (
                 v.load(at + column * FLOAT, "float32", lanes, count) for at in (query, *keys)
             )
-            for key in keys:
-                v.prefetch(key + column * FLOAT + self.keys.row_stride * _ROWS_AHEAD)
             for total, key in zip(totals, others, strict=True):
                 total.value = x.multiply_add(key, total.value)
         return fold_each([total.value for total in totals], operator.add)
@@ -228,12 +225,7 @@ class _Attention:
         count: Value | None,
     ) -> list[list[Value]]:
         def step(k: Value) -> Pointer:
-            address = right.at(self.piece.outer, k) + column * FLOAT
-            for line in range(
-                0, vectors * self.v.isa.lanes * FLOAT * self.code.in_place, CACHE_LINE
-            ):
-                self.v.prefetch(address + right.row_stride * _ROWS_AHEAD + line)
-            return address
+            return right.at(self.piece.outer, k) + column * FLOAT
 
         dtype = "int16" if self.code.in_halves else "float32"
         tile = gemm.product(self.v, dtype, left, step, depth, vectors, count)
