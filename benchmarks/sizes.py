@@ -25,7 +25,7 @@ from benchmarks.workloads import Feed
 
 TINY = "tiny"
 NAMES = (*traffic.COUNTS, TINY, zoo.DECODER)
-ROUNDS = 24
+ROUNDS = 12
 _MOST_SIZES = 24  # that a model is timed at, new and repeated; the tiny one takes more
 
 LEGEND = """\
