@@ -1,6 +1,7 @@
 """Branches and loops run natively, in one program."""
 
 import _thread
+import signal
 import threading
 
 import numpy as np
@@ -11,7 +12,9 @@ from relayq import ops
 from relayq.ir import Function, TensorType, const, symbol
 from relayq.ops import control
 from support.kernels import kernels_of, module_of, var, weights_for
+from support.service import exit_code_in_child
 from support.sizes import agrees, agrees_at_random_sizes, builds, feed_for
+from support.systems import on_posix
 
 N, M, LENGTH, ROUNDS = map(symbol, ("n", "m", "length", "rounds"))
 RNG = np.random.default_rng(0)
@@ -175,11 +178,16 @@ def test_a_long_loop_goes_on_after_each_pause_and_profiles_as_one_row_a_step():
     assert few == many
 
 
+@on_posix
 def test_a_loop_that_never_ends_can_be_interrupted():
     x = var("x", (2,))
-    model = relayq.build(
-        module_of(loop(lambda i, a: [const(True), -a], [x], [x.type], limit=whole(2**62)))
-    )
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, _thread.interrupt_main).start()
-        model(np.zeros(2, np.float32))
+    endless = loop(lambda i, a: [const(True), -a], [x], [x.type], limit=whole(2**62))
+    model = relayq.build(module_of(endless))
+
+    def run():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, _thread.interrupt_main).start()
+            model(np.zeros(2, np.float32))
+
+    assert exit_code_in_child(run) == 0
