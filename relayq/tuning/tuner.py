@@ -9,8 +9,9 @@ from tqdm import tqdm
 
 from relayq import ops
 from relayq.errors import Error, PerformanceWarning, warn
-from relayq.ir import IRModule, Node
+from relayq.ir import IRModule, Node, symbol
 from relayq.ops.formats import FLOAT32, STATIC_UINT8, Format
+from relayq.passes.batching import find_batch
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.annotation.rules import Ladders
 from relayq.passes.quantization.attributes import ACCURACY, SIZES
@@ -201,11 +202,14 @@ class _Tuner:
         return trial
 
     def _with_headroom(self, start: Trial) -> Trial:
+        # How the data was batched must not decide it.
+        batch = find_batch(self._plain.main).size
+        sizes = {name: 1 if symbol(name) == batch else size for name, size in self._sizes.items()}
         names = [
             name
             for name, choice in start.recipe.layers.items()
             if choice.input.dtype == "uint8" and name not in self._sharing
-            if all(gains_by_headroom(node, self._sizes) for node in self._nodes[name])
+            if all(gains_by_headroom(node, sizes) for node in self._nodes[name])
         ]
         for method in WORDS if names else ():
             trial = self._checked(start.recipe.with_method(method, names), self._builder)
