@@ -35,8 +35,7 @@ def quantized(name):
     """Two samples are too few for accuracy, so none is asked for, and no weights are fitted."""
     imported = relayq.frontend.from_onnx(zoo_model(name))
     feeds = workloads.load_or_random(name, zoo.SHARED, samples=1)[0].calibration[:2]
-    quick = {"min_sqnr_db": -10, "error_feedback": False, "headroom": False}
-    return relayq.quantize(*imported, feeds, **quick), feeds
+    return relayq.quantize(*imported, feeds, min_sqnr_db=-10, error_feedback=False), feeds
 
 
 @functools.cache

@@ -59,7 +59,7 @@ def test_it_imports_quantizes_and_runs_on_kernels(make, tmp_path):
     mod, params = relayq.frontend.from_onnx(path)
     # With so few samples, or random weights, the default goal would leave little in integers.
     precision = {"nn.dense": "int8", "Conv": "int8"}
-    qmod = relayq.quantize(mod, params, calibration, precision=precision, headroom=False)
+    qmod = relayq.quantize(mod, params, calibration, precision=precision)
     assert percent_in_int8(relayq.layers(qmod)) > 50
     for built, least in ((relayq.build(mod, params), 70), (relayq.build(qmod), 22)):
         results = built.run({"x": x})

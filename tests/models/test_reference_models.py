@@ -36,7 +36,7 @@ from benchmarks import workloads, zoo
 cache = pathlib.Path(os.environ["RELAYQ_CACHE_DIR"])
 feeds = workloads.load(sys.argv[1], samples=0).calibration[:8]
 mod, params = relayq.frontend.from_onnx(zoo.model_path(sys.argv[1]))
-model = relayq.build(relayq.quantize(mod, params, feeds, error_feedback=False, headroom=False))
+model = relayq.build(relayq.quantize(mod, params, feeds, error_feedback=False))
 alone = np.concatenate([model(*feed.values()) for feed in feeds])
 before = set(cache.rglob("*"))
 together = model(*workloads.batched(feeds, 8).values())

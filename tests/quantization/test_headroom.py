@@ -61,4 +61,4 @@ def test_it_is_kept_where_the_inputs_make_the_noise():
 
 def test_it_is_dropped_where_the_weights_make_the_noise():
     mod, data = layer_and_data(outlier=1)
-    assert not has_headroom(relayq.quantize(mod, None, data))
+    assert not has_headroom(relayq.quantize(mod, None, data, headroom=True))
