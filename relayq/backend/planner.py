@@ -154,10 +154,10 @@ class Planner:
         failure: str = "",
     ) -> None:
         steps, label = list(launches), _label(node)
-        for number, (code, tasks, arguments) in enumerate(steps, 1):
-            if (tasks := expressions.all_of(is_needed, tasks)) == 0:
+        shares = _shares(macs, [step.tasks for step in steps])
+        for (code, given, arguments), share in zip(steps, shares, strict=True):
+            if (tasks := expressions.all_of(is_needed, given)) == 0:
                 continue
-            share = macs if number == len(steps) else 0
             block: Block = [Step(code, tasks, arguments, label, description, share, failure)]
             rounds = next(
                 (x.rounds for x in arguments if isinstance(x, Address) and x.rounds != 1), 1
@@ -302,6 +302,17 @@ def _stretches(nodes: Iterable[Node], known: set[str]) -> Iterator[list[Node]]:
             yield stretch
             stretch = []
     yield stretch
+
+
+def _shares(macs: Size, tasks: Sequence[Size]) -> list[Size]:
+    """The work counts for the last launch that has tasks: the others prepare it, or do not run."""
+    if len(tasks) == 1:
+        return [macs]
+    shares: list[Size] = []
+    for count in reversed(tasks):
+        shares.insert(0, expressions.where(count, macs, 0))
+        macs = expressions.where(count, 0, macs)
+    return shares
 
 
 def _has_elements(view: View) -> Size:
