@@ -4,6 +4,7 @@ from relayq.passes.lowering.assignments import LowerAssignments
 from relayq.passes.lowering.fuse import FuseOps
 from relayq.passes.lowering.heads import GroupQueries
 from relayq.passes.lowering.layout import ConvertLayout, PadNarrowInputs
+from relayq.passes.lowering.masks import NarrowMasks
 from relayq.passes.lowering.rescales import LowerRescales
 from relayq.passes.lowering.rows import ComputeUsedRows
 
@@ -14,5 +15,6 @@ __all__ = [
     "GroupQueries",
     "LowerAssignments",
     "LowerRescales",
+    "NarrowMasks",
     "PadNarrowInputs",
 ]

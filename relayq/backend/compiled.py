@@ -32,6 +32,7 @@ from relayq.passes.lowering import (
     GroupQueries,
     LowerAssignments,
     LowerRescales,
+    NarrowMasks,
 )
 from relayq.passes.simplification import EliminateCommonSubexpr, FoldConstant, Simplify
 from relayq.runtime.executor import INTERPRETER, StepTime, for_kernels
@@ -48,6 +49,7 @@ def lower(function: Function, device: Device) -> Function:
     passes: list[Pass] = [
         Simplify(),
         LowerAssignments(),
+        NarrowMasks(),
         LowerRescales(),
         ComputeUsedRows(),
         GroupQueries(),
