@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from PIL import Image
 
 from benchmarks import workloads, zoo
 from benchmarks.workloads import Feed
@@ -47,15 +47,11 @@ def load(name: str, data: Path, count: int | None = None) -> Traffic:
 
 
 def _pictures(source: Path, folder: Path, count: int) -> Traffic:
-    def feed(path: Path, size: Sequence[int]) -> Feed:
-        with Image.open(path) as image:
-            pixels = np.asarray(image.convert("RGB").resize((size[0], size[1])))
-        return {"images": workloads.as_batch(pixels[..., ::-1])}
-
+    feed = partial(workloads.detector_feed, zoo.DETECTOR)
     files = workloads.photo_files(folder)
     sizes = np.random.default_rng(0).permutation(list(itertools.product(_SIDES, _SIDES)))
     feeds = list(map(feed, workloads.spread(files[1::2], count), itertools.cycle(sizes.tolist())))
-    seen = [feed(path, (416, 416)) for path in workloads.spread(files[::2], _CALIBRATION_PICTURES)]
+    seen = [feed(path) for path in workloads.spread(files[::2], _CALIBRATION_PICTURES)]
     return Traffic(_of_any_size(source), seen, feeds, feed(files[0], [_SIDES[-1] + 32] * 2))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +20,9 @@ T = TypeVar("T")
 CALIBRATION_SAMPLES = 64
 TOKENS = 128
 _TEXT_MODELS = ("minilm", "distilbert")
-_BATCH_IS_FIXED = ("mnist-8", "version-RFB-320", "silero_vad_16k_sequence")
+_BATCH_IS_FIXED = ("mnist-8", "version-RFB-320", "silero_vad_16k_sequence", *zoo.DETECTORS)
+# Each detector's input, the side of its pictures, and its value for white.
+_DETECTORS = {"yolox_nano": ("images", 416, 255), "fastestdet": ("input.1", 352, 1)}
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,11 @@ def load(
 
 
 def load_or_random(name: str, data: Path, samples: int | None) -> tuple[Workload, str | None]:
-    """Without its data a reference model can still be timed; the remark then says so."""
+    """Without its data an exported model can still be timed; the remark then says so."""
     try:
         return load(name, data, samples), None
     except zoo.Unavailable as reason:
-        if name in zoo.SMALL:
+        if name in zoo.THIRD_PARTY:
             raise
         remark = f"{name} was calibrated and timed on random inputs, and not scored: {reason}."
         return _random_workload(name), remark
@@ -112,17 +115,30 @@ def as_batch(pixels: Array) -> Array:
     return np.ascontiguousarray(np.atleast_3d(pixels).transpose(2, 0, 1)[None], np.float32)
 
 
-def _photo_workload(name: str, folder: Path, samples: int | None, calibrating: int) -> Workload:
+def detector_feed(name: str, path: Path, size: Sequence[int] = ()) -> Feed:
+    """A picture in BGR, at the detector's own size unless a width and a height are given."""
+    key, side, white = _DETECTORS[name]
+    width, height = size or (side, side)
+    with Image.open(path) as image:
+        pixels = np.asarray(image.convert("RGB").resize((width, height)))
+    return {key: as_batch(pixels[..., ::-1]) / np.float32(255 / white)}
+
+
+def _classifier_feed(name: str, path: Path) -> Feed:
     mean, std = (0.5, 0.5) if name == "vit" else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    with Image.open(path) as image:
+        return {"data": as_batch((np.asarray(image.convert("RGB")) / 255 - mean) / std)}
 
-    def feed(path: Path) -> Feed:
-        with Image.open(path) as image:
-            return {"data": as_batch((np.asarray(image.convert("RGB")) / 255 - mean) / std)}
 
+def _photo_workload(name: str, folder: Path, samples: int | None, calibrating: int) -> Workload:
     files = photo_files(folder)
     seen = files[:: len(files) // calibrating][:calibrating]
     unseen = spread([path for path in files if path not in seen], samples)
-    labels = [int(path.name.partition("_")[0]) for path in unseen]
+    if name in zoo.DETECTORS:
+        feed, labels = partial(detector_feed, name), []
+    else:
+        feed = partial(_classifier_feed, name)
+        labels = [int(path.name.partition("_")[0]) for path in unseen]
     return Workload(list(map(feed, seen)), list(map(feed, unseen)), labels)
 
 

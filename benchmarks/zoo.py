@@ -18,6 +18,8 @@ SHARED = REPOSITORY.parent / "shared"
 CONVOLUTIONAL = ("resnet18", "resnet50", "mobilenetv2")
 TRANSFORMERS = ("minilm", "distilbert", "vit")
 REFERENCE = CONVOLUTIONAL + TRANSFORMERS
+DETECTORS = ("yolox_nano", "fastestdet")
+MOBILE = ("mobilenetv3", "efficientnet", *DETECTORS)
 SMALL = (
     "mnist-8",
     "version-RFB-320",
@@ -26,8 +28,11 @@ SMALL = (
     "super-resolution",
 )
 
-MODELS = REFERENCE + SMALL
-# Only the benchmark of changing sizes runs these.
+GROUPS = {"reference": REFERENCE, "mobile": MOBILE, "small": SMALL}
+MODELS = REFERENCE + MOBILE + SMALL
+# Their files are read from the shared folder; the others are exported.
+THIRD_PARTY = DETECTORS + SMALL
+# The benchmark of changing sizes runs these, and only it runs the last two.
 DETECTOR, VOICE, DECODER = "yolox_nano", "piper", "smollm2"
 
 _EXPORT_NEEDS = ("torch", "transformers", "onnxscript", "huggingface_hub")
@@ -57,10 +62,10 @@ def _default_folder() -> Path:
 
 
 def model_path(name: str, data: Path = SHARED) -> Path:
-    """A model's ONNX file. A reference model is exported on first use."""
-    if name in (*SMALL, DETECTOR):
+    """A model's ONNX file. One from the hub is exported on first use."""
+    if name in THIRD_PARTY:
         return require(data / "models/onnx" / f"{name}.onnx")
-    if name not in (*REFERENCE, VOICE, DECODER):
+    if name not in (*MODELS, VOICE, DECODER):
         raise ValueError(f"there is no model {name!r}; choose from {', '.join(MODELS)}")
     path = folder() / f"{name}.onnx"
     if not path.exists():
