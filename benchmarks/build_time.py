@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 import relayq
 from benchmarks import arguments, table, workloads, zoo
+from benchmarks.machine import this_machine
 from benchmarks.workloads import Feed
 
 _STAGES = ("Import, s", "Quantize, s", "Build, s", "First call, s")
@@ -51,7 +52,7 @@ def count_files(folder: str) -> int:
 
 def main() -> int:
     args = arguments.parser("benchmarks.build_time", __doc__, zoo.REFERENCE).parse_args()
-    print(table.machine(["relayq", "numba", "llvmlite"]), end="\n\n")
+    print(this_machine(["relayq", "numba", "llvmlite"]), end="\n\n")
     print(table.header(["Model", "Kernel cache"], [*_STAGES, "Files added"]), flush=True)
     notes, measured = [], False
     for name in args.names:

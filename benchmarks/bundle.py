@@ -14,6 +14,7 @@ import numpy as np
 import relayq
 from benchmarks import arguments, measure, peers, table, workloads, zoo
 from benchmarks.contenders import Contenders, runner
+from benchmarks.machine import this_machine
 from benchmarks.workloads import Feed
 
 _MODELS = ("mnist-8", "version-RFB-320", "silero_vad_16k_sequence", "resnet18", "distilbert")
@@ -123,7 +124,7 @@ def main() -> int:
         "ONNX Runtime, ms",
         "Its session, ms",
     ]
-    print(table.machine(["relayq", "llvmlite", "onnxruntime"]), end="\n\n")
+    print(this_machine(["relayq", "llvmlite", "onnxruntime"]), end="\n\n")
     print(table.header(["Model"], columns), flush=True)
     notes, measured = [], False
     for name in args.names:

@@ -15,6 +15,7 @@ from pathlib import Path
 import relayq
 from benchmarks import arguments, fresh, measure, peers, scores, table, workloads, zoo
 from benchmarks.contenders import runner
+from benchmarks.machine import this_machine
 from benchmarks.workloads import Feed
 
 _NNCF = "NNCF"
@@ -124,7 +125,7 @@ def main() -> int:
         help="how many samples to score on (default: 100)",
     )  # fmt: skip
     args = parser.parse_args()
-    print(table.machine(["relayq", "numpy", "nncf"]), end="\n\n")
+    print(this_machine(["relayq", "numpy", "nncf"]), end="\n\n")
     tables = {
         "cost": (
             table.header(["Model", "Method"], ["Time, s", "Peak memory, GB"]),

@@ -19,6 +19,7 @@ from onnx import TensorProto, helper
 
 import relayq
 from benchmarks import fresh, table, zoo
+from benchmarks.machine import this_machine
 from benchmarks.workloads import Array
 
 _SAMPLES = 64
@@ -112,7 +113,7 @@ def main() -> int:
     parser.add_argument("--only", choices=("data", "model"), help="leave out the other's rows")
     parser.add_argument("--modes", nargs="+", default=("max", "auto"), metavar="MODE")
     args = parser.parse_args()
-    print(table.machine(["relayq", "numpy"]), end="\n\n")
+    print(this_machine(["relayq", "numpy"]), end="\n\n")
     figures = ["Size, GB", "Samples", "Time, s", "Peak memory, GB", "Longest wait, s"]
     print(table.header(["Model", "Mode"], figures))
     if args.only != "model":

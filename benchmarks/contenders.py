@@ -13,6 +13,7 @@ from benchmarks.workloads import Feed, Runner
 RELAYQ_INT8 = "relayq int8"
 RELAYQ_FLOAT = "relayq float"
 ONNXRUNTIME_FLOAT = "ONNX Runtime float"
+OPENVINO_FLOAT = "OpenVINO float"
 LIMIT = "int8 limit"
 
 
@@ -60,6 +61,9 @@ class Contenders:
             found["ONNX Runtime int8, dynamic"] = lambda threads, _: peers.onnxruntime_runner(
                 peers.onnxruntime_dynamic(source), threads
             )
+        found[OPENVINO_FLOAT] = lambda threads, example: peers.openvino_runner(
+            source, threads, example, "f32"
+        )
         found["OpenVINO int8"] = self._openvino("f32")
         if self.target == "cpu" and peers.openvino_has_bfloat16():
             found["OpenVINO int8, bfloat16"] = self._openvino("bf16")

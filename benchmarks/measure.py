@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 import relayq
 from benchmarks import limit, scores
 from benchmarks.contenders import LIMIT, ONNXRUNTIME_FLOAT, RELAYQ_INT8, Contenders, Start
 from benchmarks.workloads import Feed, Workload
 
-ROUNDS = 5
+ROUNDS = 9
 _BURST_SECONDS = 0.25
 PAUSE_SECONDS = 0.15  # lets the last runtime's workers stop spinning
 
@@ -21,12 +23,37 @@ PAUSE_SECONDS = 0.15  # lets the last runtime's workers stop spinning
 class Result:
     """One contender's figures; None where one does not apply."""
 
-    latency_ms: dict[int, float] = field(default_factory=dict)  # by thread count
+    rounds_ms: dict[int, list[float]] = field(default_factory=dict)  # by thread count
     sqnr_db: float | None = None
     agreement: float | None = None
     top1: float | None = None
     int8_share: float | None = None
     failure: str | None = None
+
+    @property
+    def latency_ms(self) -> dict[int, float]:
+        return {threads: statistics.median(times) for threads, times in self.rounds_ms.items()}
+
+
+@dataclass(frozen=True, order=True)
+class Ratio:
+    """The median of the rounds' ratios, and their quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        spread = f" ({self.low:.2f}-{self.high:.2f})" if self.low < self.high else ""
+        return f"{self.median:.2f}{spread}"
+
+
+def ratio(over: Result, under: Result, threads: int) -> Ratio | None:
+    """Taken within each round, which cancels a drift in the machine's speed."""
+    if threads not in over.rounds_ms or threads not in under.rounds_ms:
+        return None
+    each = np.divide(over.rounds_ms[threads], under.rounds_ms[threads])
+    return Ratio(*np.percentile(each, [50, 25, 75]).tolist())
 
 
 def measure(
@@ -57,8 +84,8 @@ def measure(
             macs = macs or _multiply_adds(contenders, feed)
             if products := limit.bare_products(macs // threads, contenders.target):
                 runners[LIMIT] = products
-        for name, latency in latencies_ms(runners, feed, rounds).items():
-            results.setdefault(name, Result()).latency_ms[threads] = latency
+        for name, times in rounds_ms(runners, feed, rounds).items():
+            results.setdefault(name, Result()).rounds_ms[threads] = times
     if results[RELAYQ_INT8].failure is None:
         results[RELAYQ_INT8].int8_share = scores.percent_in_int8(
             relayq.layers(contenders.quantized)
@@ -71,22 +98,33 @@ def _multiply_adds(contenders: Contenders, feed: Feed) -> int:
     return sum(step.macs for step in profile.steps)
 
 
+def rounds_ms(
+    runners: Mapping[str, Callable[[Feed], object]], feed: Feed, rounds: int
+) -> dict[str, list[float]]:
+    """The median of each burst. They take turns, so that a busy spell slows all runtimes alike."""
+    medians: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, run in runners.items():
+            medians[name].append(_burst_ms(run, feed))
+    return medians
+
+
 def latencies_ms(
     runners: Mapping[str, Callable[[Feed], object]], feed: Feed, rounds: int
 ) -> dict[str, float]:
-    """Medians over bursts that take turns, so that a busy spell slows all runtimes alike."""
-    times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(rounds):
-        for name, run in runners.items():
-            time.sleep(PAUSE_SECONDS)
-            run(feed)
-            now = time.perf_counter()
-            deadline = now + _BURST_SECONDS
-            while (start := now) < deadline:
-                run(feed)
-                now = time.perf_counter()
-                times[name].append(now - start)
-    return {name: 1e3 * statistics.median(seen) for name, seen in times.items()}
+    return {name: statistics.median(x) for name, x in rounds_ms(runners, feed, rounds).items()}
+
+
+def _burst_ms(run: Callable[[Feed], object], feed: Feed) -> float:
+    time.sleep(PAUSE_SECONDS)
+    run(feed)
+    times, now = [], time.perf_counter()
+    deadline = now + _BURST_SECONDS
+    while (start := now) < deadline:
+        run(feed)
+        now = time.perf_counter()
+        times.append(now - start)
+    return round(1e3 * statistics.median(times), 6)  # to the nanosecond
 
 
 def _score(

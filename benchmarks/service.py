@@ -19,6 +19,7 @@ import relayq
 from benchmarks import arguments, peers, table, workloads, zoo
 from benchmarks.contenders import RELAYQ_INT8, Contenders, KeptContenders
 from benchmarks.first_result import resident_mb
+from benchmarks.machine import this_machine
 from benchmarks.workloads import Array, Feed
 from relayq.backend.memory import lives_of, most_bytes_alive
 from relayq.backend.targets import instruction_set
@@ -176,7 +177,7 @@ def main() -> int:
             models[name] = KeptContenders(zoo.model_path(name, args.data), workload.calibration)
         except zoo.Unavailable as reason:
             print(f"{name} was left out: {reason}.", file=sys.stderr)
-    print(table.machine(["relayq", "onnxruntime", "openvino"]))
+    print(this_machine(["relayq", "onnxruntime", "openvino"]))
     for rows, labels, figures in (
         (start_rows, ["Runtime"], ["First result, s", "Ratio", "Peak memory, MB", "Ratio"]),
         (crowd_rows, [], ["Threads", "Busy processes", "Median, ms", "Median", "Mean", "95%"]),

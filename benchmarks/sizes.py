@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 import relayq
-from benchmarks import arguments, decoding, peers, table, traffic, zoo
+from benchmarks import arguments, decoding, table, traffic, zoo
 from benchmarks.contenders import (
     ONNXRUNTIME_FLOAT,
+    OPENVINO_FLOAT,
     RELAYQ_FLOAT,
     RELAYQ_INT8,
     KeptContenders,
     Start,
     runner,
 )
+from benchmarks.machine import this_machine
 from benchmarks.measure import PAUSE_SECONDS, Result, noting_failure, working
 from benchmarks.traffic import Traffic
 from benchmarks.workloads import Feed
@@ -50,12 +52,9 @@ def entrants(inputs: Traffic, reuse: bool) -> dict[str, Start]:
     """relayq comes first. A model with no calibration data runs in float."""
     contenders = KeptContenders(inputs.source, inputs.calibration, reuse=reuse)
     starts = contenders.by_name()
-    starts["OpenVINO float"] = lambda threads, example: peers.openvino_runner(
-        inputs.source, threads, example, "f32"
-    )
     if inputs.calibration:
         return {name: start for name, start in starts.items() if name != RELAYQ_FLOAT}
-    return {name: starts[name] for name in (RELAYQ_FLOAT, ONNXRUNTIME_FLOAT, "OpenVINO float")}
+    return {name: starts[name] for name in (RELAYQ_FLOAT, ONNXRUNTIME_FLOAT, OPENVINO_FLOAT)}
 
 
 def race(
@@ -76,7 +75,8 @@ def race(
                     feeds = inputs.feeds[turn::rounds]
                     seconds[name] += sum(_seconds(runners[name], feed) for feed in feeds)
         for name in working(results):
-            results[name].latency_ms[threads] = 1e3 * seconds[name] / len(inputs.feeds)
+            # The turns have different inputs, so only together do they make a round.
+            results[name].rounds_ms[threads] = [1e3 * seconds[name] / len(inputs.feeds)]
     return results
 
 
@@ -136,7 +136,7 @@ def _seconds(run: Callable[[Feed], object], feed: Feed) -> float:
 def main() -> int:
     args = parse_arguments()
     sheet = table.Table(args.threads, accuracy=False, int8_share=False)
-    print(table.machine(["relayq", "numba", "onnxruntime", "openvino", "nncf"]), flush=True)
+    print(this_machine(["relayq", "numba", "onnxruntime", "openvino", "nncf"]), flush=True)
     races, leads, novelties, tokens, notes, failed = [], [], [], [], [LEGEND], False
     for name in args.names:
         print(f"Timing {name}.", file=sys.stderr)

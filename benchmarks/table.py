@@ -1,37 +1,14 @@
 """Results as Markdown."""
 
-import os
-import platform
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import metadata
-from pathlib import Path
 
-from benchmarks.measure import Result
-
-_INT8_EXTENSIONS = ("avx2", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp")
+from benchmarks.measure import Result, ratio
 
 LEGEND = """\
-Times are medians of interleaved bursts. Ratio is a row's time over relayq int8's: above 1,
-relayq int8 is the faster. SQNR (of the worst output) and agreement are against ONNX Runtime's
-float results. Int8 is the share of multiply-adds that integer kernels do."""
-
-
-def machine(packages: Iterable[str]) -> str:
-    """The processor and the versions of those packages that are installed."""
-    cpuinfo = Path("/proc/cpuinfo")
-    text = cpuinfo.read_text() if cpuinfo.exists() else ""
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", text, re.MULTILINE))
-    processor = facts.get("model name") or platform.processor() or platform.machine()
-    if "cpu family" in facts:  # a virtual machine often hides all but the brand in the name
-        processor += f", family {facts['cpu family']} model {facts['model']}"
-    offered = facts.get("flags", facts.get("Features", "")).split()
-    flags = [flag for flag in _INT8_EXTENSIONS if flag in offered]
-    versions = [f"Python {platform.python_version()}"]
-    for package in packages:
-        versions += [f"{package} {d.version}" for d in metadata.distributions(name=package)][:1]
-    hardware = ", ".join([f"{os.cpu_count()} cores", *flags])
-    return f"{processor} ({hardware}); {', '.join(versions)}."
+The runtimes take turns in rounds, and a time is the median of those. Ratio is a row's time over
+relayq int8's in the same round, as a median with its quartiles: above 1, relayq int8 is the faster.
+SQNR (of the worst output) and agreement are against ONNX Runtime's float results. Int8 is the share
+of multiply-adds that integer kernels do."""
 
 
 def line(cells: Iterable[str]) -> str:
@@ -71,12 +48,12 @@ class Table:
     def _figures(self, result: Result, ours: Result) -> list[str]:
         cells = []
         for count in self._thread_counts:
-            latency, base = result.latency_ms.get(count), ours.latency_ms.get(count)
+            latency = result.latency_ms.get(count)
             if latency is None:
                 cells += [f"failed: {result.failure}", ""]
             else:
-                ratio = latency / base if base and result is not ours else None
-                cells += [milliseconds(latency), number(ratio, 2)]
+                relative = None if result is ours else ratio(result, ours, count)
+                cells += [milliseconds(latency), str(relative or "")]
         accuracy = [result.sqnr_db, result.agreement, result.top1] if self._accuracy else []
         share = [result.int8_share] * self._int8_share
         return cells + [number(figure, 1) for figure in accuracy + share]

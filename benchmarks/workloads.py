@@ -20,7 +20,8 @@ T = TypeVar("T")
 CALIBRATION_SAMPLES = 64
 TOKENS = 128
 _TEXT_MODELS = ("minilm", "distilbert")
-_BATCH_IS_FIXED = ("mnist-8", "version-RFB-320", "silero_vad_16k_sequence", *zoo.DETECTORS)
+# The peers cannot run these on more than one sample.
+BATCH_IS_FIXED = ("mnist-8", "version-RFB-320", "silero_vad_16k_sequence", *zoo.DETECTORS)
 # Each detector's input, the side of its pictures, and its value for white.
 _DETECTORS = {"yolox_nano": ("images", 416, 255), "fastestdet": ("input.1", 352, 1)}
 
@@ -77,11 +78,6 @@ def _random_workload(name: str) -> Workload:
     if name in _TEXT_MODELS:
         return Workload([_text_feed(name, rng.integers(1000, 2000, TOKENS)) for _ in range(4)])
     return Workload([{"data": rng.standard_normal((1, 3, 224, 224), np.float32)} for _ in range(4)])
-
-
-def largest_batch(name: str, wanted: int) -> int:
-    """The peers cannot run a model whose file fixes the batch on more than one sample."""
-    return 1 if name in _BATCH_IS_FIXED else wanted
 
 
 def timed_feed(name: str, feeds: Sequence[Feed], batch: int, tokens: int = TOKENS) -> Feed:

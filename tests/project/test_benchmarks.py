@@ -9,7 +9,7 @@ import pytest
 
 import relayq
 from benchmarks import __main__ as command
-from benchmarks import decoding, peers, scores, service, sizes, summary, traffic, workloads, zoo
+from benchmarks import decoding, peers, runs, scores, service, sizes, traffic, workloads, zoo
 from benchmarks.contenders import Contenders
 from benchmarks.measure import Result
 from benchmarks.table import Table
@@ -55,7 +55,7 @@ def test_outputs_survive_a_runtime_that_reuses_its_buffer():
     assert outputs.tolist() == [10, 20]
 
 
-@pytest.mark.parametrize("name", ["resnet18", "distilbert", *zoo.SMALL])
+@pytest.mark.parametrize("name", ["resnet18", "distilbert", *zoo.THIRD_PARTY])
 def test_no_calibration_sample_is_scored(name):
     with skip_if_unavailable():
         workload = workloads.load(name, samples=40)
@@ -68,28 +68,14 @@ def test_no_calibration_sample_is_scored(name):
 
 def test_the_table_gives_ratios_and_shows_failures():
     results = {
-        "relayq int8": Result({1: 2.0}, int8_share=100),
-        "slower": Result({1: 5.0}),
+        "relayq int8": Result({1: [2.0, 2.0]}, int8_share=100),
+        "slower": Result({1: [4.0, 6.0]}),
         "broken": Result(failure="ValueError"),
     }
     assert cells(Table([1], accuracy=False).rows("net", results)) == [
         ["net", "relayq int8", "2.00", "", "100.0"],
-        ["", "slower", "5.00", "2.50", ""],
+        ["", "slower", "5.00", "2.50 (2.25-2.75)", ""],
         ["", "broken", "failed: ValueError", "", ""],
-    ]
-
-
-def test_the_headline_is_against_the_fastest_int8_peer():
-    def results(ours, peer):
-        times = {"relayq int8": ours, "relayq float": 9, "ONNX Runtime float": 0.5 * ours}
-        times |= {"OpenVINO int8": 99, "ONNX Runtime int8, dynamic": peer, "int8 limit": 1}
-        rows = {name: Result({1: time}) for name, time in times.items()}
-        return rows | {"ONNX Runtime int8": Result(failure="ValueError")}
-
-    assert cells(summary.headline({"a": results(2, 4), "b": results(4, 32)}, [1]))[2:] == [
-        ["a", "2.00", "2.00", "50", "9.00"],
-        ["b", "4.00", "8.00", "25", "4.50"],
-        ["geometric mean", "", "4.00", "", ""],
     ]
 
 
@@ -107,6 +93,12 @@ def test_a_run_that_measures_nothing_fails_and_says_why(tmp_path, monkeypatch, c
     assert "mnist-8 was left out" in capsys.readouterr().out
 
 
+def test_a_model_whose_batch_is_fixed_is_not_timed_at_another(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "fastestdet", "--batch", "16"])
+    assert command.main() == 1
+    assert "fixes the batch" in capsys.readouterr().out
+
+
 def test_each_runtime_meets_each_input_once_and_they_take_turns(monkeypatch):
     monkeypatch.setattr(sizes, "PAUSE_SECONDS", 0)
     calls = []
@@ -122,7 +114,7 @@ def test_each_runtime_meets_each_input_once_and_they_take_turns(monkeypatch):
 
 def test_the_lead_is_over_the_fastest_peer_of_any_precision():
     times = {"relayq int8": 2, "slow int8": 9, "quick float": 3}
-    results = {name: Result({1: time}) for name, time in times.items()} | {"broken": Result()}
+    results = {name: Result({1: [time]}) for name, time in times.items()} | {"broken": Result()}
     assert cells(sizes.lead_row("net", results, [1])) == [
         ["net", "relayq int8", "quick float", "1.50"]
     ]
@@ -151,14 +143,17 @@ def test_a_token_is_timed_in_a_stream_and_by_hand():
 @pytest.mark.slow
 def test_the_command_scores_and_profiles_a_model(tmp_path):
     shared_path("models/onnx/mnist-8.onnx")
-    options = ["--threads", 1, "--rounds", 1, "--profile", "--chart", tmp_path / "speed.svg"]
+    options = ["--threads", 1, "--rounds", 1, "--profile", "--json", tmp_path / "run.json"]
     printed = run_python("-m", "benchmarks", "mnist-8", *options, RELAYQ_ZOO=tmp_path)
     header, _, ours, *_ = cells(printed)
     figures = dict(zip(header, ours, strict=True))
     assert float(figures["SQNR, dB"]) > 22
     assert float(figures["Top-1, %"]) > 95
     assert "mnist-8, threads=1" in printed
-    assert "mnist-8" in (tmp_path / "speed.svg").read_text()
+    results = runs.load(tmp_path / "run.json").models["mnist-8"]
+    assert len(results["relayq int8"].rounds_ms[1]) == 1
+    assert results["relayq int8"].sqnr_db > 22
+    assert "OpenVINO float" in results
 
 
 @pytest.mark.slow
