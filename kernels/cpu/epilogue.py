@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -173,8 +174,9 @@ class _Tile:
         """A long formula takes several registers at once, or the core would wait on each step."""
         isa, instruction = self.writer.v.isa, self.instructions[number]
         is_long = instruction.op.quantization is Role.POINTWISE and instruction.dtype == "float32"
-        count = isa.interleaved if is_long and self.lanes == isa.lanes else 1
+        most = isa.interleaved if is_long and self.lanes == isa.lanes else 1
         cells = [(r, column) for column in range(self.width) for r in range(len(self.rows))]
+        count = math.ceil(len(cells) / math.ceil(len(cells) / most))
         return cells[cells.index((row, vector)) // count * count :][:count]
 
     def _apply(self, number: int, inputs: Sequence[Value], lanes: int) -> Value:

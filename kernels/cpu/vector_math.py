@@ -37,6 +37,8 @@ _PIECES, _PIECES_PER_UNIT = 16, 2.5  # of the normal tail, within the same bound
 # 2**x within 1e-7, for x from -0.5 to 0.5.
 _EXP2 = (1.0, 0.693146856, 0.240222377, 0.0555089316, 0.0096717165, 0.00132186822)
 _COARSE_EXP2 = (0.999928072, 0.693260987, 0.242611143, 0.0551716704)  # within 8e-5
+# (x*x + a*x + b) / (x*x - a*x + b) is within 5e-7 of e**x, for x up to half of log(2).
+_PADE = (6.01501953, 12.0301143)
 # Adding this to a small float32 rounds it to an integer, and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
@@ -91,7 +93,10 @@ class VectorMath:
         return self._keep_nan(b, a.minimum(b))
 
     def _keep_nan(self, x: Operand, result: Value) -> Value:
-        return self.isnan(x).select(x, result) if isinstance(x, Value) and x.is_float else result
+        if not (isinstance(x, Value) and x.is_float):
+            return result
+        bits = result.view(result.dtype.replace("float", "int"))  # all ones is a NaN
+        return (bits | -self.isnan(x).cast(bits.dtype)).view(result.dtype)
 
     def divide(self, a: Value, b: Value) -> Value:
         if a.is_float:
@@ -181,6 +186,17 @@ class VectorMath:
         # n can be 128, which no float32 exponent holds: make 2**(n - 1), and double the series.
         half_power = (rounded.view("int32") + 126 << 23).view("float32")
         return _polynomial(r, [2 * c / math.log(2) ** k for k, c in enumerate(_EXP2)]) * half_power
+
+    def sigmoid(self, x: Value) -> Value:
+        """e**-x is 2**n times a ratio of two quadratics, which shares the one division."""
+        if x.dtype == "float64":
+            return 1 / (1 + self.exp(-x))
+        x = _require(x, "float32").maximum(-89.0).minimum(88.0)  # 2**n is then infinity or 0
+        rounded = x.multiply_add(-1 / math.log(2), _ROUNDER + 127)
+        n = rounded - (_ROUNDER + 127)
+        r = n.multiply_add(math.log(2) - _LN2_HIGH, n.multiply_add(_LN2_HIGH, x))
+        over, under = (r.multiply_add(r + sign * _PADE[0], _PADE[1]) for sign in (-1, 1))
+        return under / over.multiply_add((rounded.view("int32") << 23).view("float32"), under)
 
     def exp_of_negative(self, x: Value, *, coarse: bool = False) -> Value:
         """A quicker power, which is 0 from `LOG_OF_ZERO` down. A coarse one has 13 bits."""

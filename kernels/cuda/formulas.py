@@ -177,6 +177,9 @@ class Formulas:
 
         return self.each_lane(apply, x, *(x.pair(y)[1] for y in others))
 
+    def sigmoid(self, x: Value) -> Value:
+        return 1 / (1 + self._libdevice("exp", -x))
+
     def normal_tail(self, x: Value) -> Value:
         return self._libdevice("erfc", x * math.sqrt(0.5)) * 0.5
 

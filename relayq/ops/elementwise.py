@@ -35,6 +35,9 @@ class ArrayMath:
     def erf(self, x: Array) -> Array:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
+    def sigmoid(self, x: Array) -> Any:
+        return 1 / (1 + np.exp(-x))
+
     def normal_tail(self, x: Array) -> Array:
         """The chance that a standard normal variable exceeds `x`, for `x` from 0 to 12."""
         return np.asarray(np.frompyfunc(math.erfc, 1, 1)(x * math.sqrt(0.5)) / 2, x.dtype)
@@ -191,7 +194,7 @@ leaky_relu = elementwise(
     _leaky_relu_type,
     Role.POINTWISE,
 )
-sigmoid = unary("sigmoid", lambda m, x: 1 / (1 + m.exp(-x)))
+sigmoid = unary("sigmoid", lambda m, x: m.sigmoid(x))
 gelu = elementwise("nn.gelu", _gelu, _gelu_type, Role.POINTWISE)
 
 cast = elementwise("cast", lambda m, x, *, dtype: m.cast(x, dtype), _cast_type)
