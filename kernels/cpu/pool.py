@@ -21,7 +21,7 @@ from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.reducers import Reducer
-from relayq.kernels.cpu.sweeps import sweep
+from relayq.kernels.cpu.sweeps import UNROLL, sweep
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
 from relayq.runtime.expressions import product
@@ -62,6 +62,7 @@ class PoolCode:
 
     reducer: Reducer
     dilations: tuple[int, ...]
+    unroll: int
     epilogue: Epilogue
 
     def emit(self, v: Builder) -> None:
@@ -77,10 +78,10 @@ class PoolCode:
             with v.loop(piece.first_column, piece.end_column) as x:
                 reaches, row = [*across, _reach(*last, x)], line * last[0].positions + x
                 corner = sum((reach.offset for reach in reaches), image)
-                for channel, vectors, count in sweep(v, 0, channels.depth):
+                for channel, vectors, count in sweep(v, 0, channels.depth, unroll=self.unroll):
                     first = corner + channel * bytes_of(self.reducer.dtype)
                     result = self._pooled(v, first, reaches, vectors, count, channels.zero_point)
-                    out.store([[result]], piece.outer, [row], channel, count)
+                    out.store([result], piece.outer, [row], channel, count)
 
     def _pooled(
         self,
@@ -90,17 +91,21 @@ class PoolCode:
         vectors: int,
         count: Value | None,
         zero_point: Value,
-    ) -> Value:
-        reducer, lanes = self.reducer, vectors * v.isa.lanes
-        total = Variable(reducer.start(v, lanes))
+    ) -> list[Value]:
+        # LLVM splits a long vector well only if its length is a power of two.
+        parts = 1 if vectors.bit_count() == 1 else vectors
+        reducer, lanes = self.reducer, vectors // parts * v.isa.lanes
+        totals = [Variable(reducer.start(v, lanes)) for _ in range(parts)]
         for source in _taps(v, first, reaches):
-            values = reducer.widen(v.load(source, reducer.dtype, lanes, count))
-            total.value = reducer.combine(v, total.value, values)
+            for part, total in enumerate(totals):
+                address = source + part * lanes * bytes_of(reducer.dtype)
+                values = reducer.widen(v.load(address, reducer.dtype, lanes, count))
+                total.value = reducer.combine(v, total.value, values)
         if reducer.kind != "mean":
-            return total.value
+            return [total.value for total in totals]
         summed = functools.reduce(operator.mul, (reach.taps for reach in reaches))
         divisor = functools.reduce(operator.mul, (reach.counted for reach in reaches))
-        return reducer.finish(total.value, divisor.maximum(1), summed * zero_point)
+        return [reducer.finish(x.value, divisor.maximum(1), summed * zero_point) for x in totals]
 
 
 def _reach(span: Span, dilation: int, position: Value) -> _Reach:
@@ -135,7 +140,11 @@ class Pool(Kernel):
 
     def prepare(self) -> None:
         dilations = tuple(axis.dilation for axis in window_axes(**self.anchor.attrs))
-        self.code = PoolCode(Reducer.of(self.anchor), dilations, self.epilogue)
+        channels = self.anchor.shape[-1]
+        vectors = channels // self.isa.lanes if isinstance(channels, int) else UNROLL
+        # One vector alone would wait for each tap in turn.
+        unroll = min(range(UNROLL, 1, -1), key=lambda n: vectors // n + vectors % n)
+        self.code = PoolCode(Reducer.of(self.anchor), dilations, unroll, self.epilogue)
 
     def walks(self, view: View) -> bool:
         return pixels_are_rows(view)

@@ -12,7 +12,7 @@ Combine = Callable[[Value, Value], Value]
 
 
 def sweep(
-    v: Builder, start: Index, stop: Value, ragged: bool = True
+    v: Builder, start: Index, stop: Value, ragged: bool = True, unroll: int = UNROLL
 ) -> Iterator[tuple[Value, int, Value | None]]:
     """Runs its `for` body twice: in a loop over wide blocks, then in one over the rest.
 
@@ -20,9 +20,9 @@ def sweep(
     is left out for a row that is not `ragged`, but whole vectors.
     """
     lanes = v.isa.lanes
-    end = stop - (stop - start) % (UNROLL * lanes)
-    with v.loop(start, end, UNROLL * lanes) as column:
-        yield column, UNROLL, None
+    end = stop - (stop - start) % (unroll * lanes)
+    with v.loop(start, end, unroll * lanes) as column:
+        yield column, unroll, None
     with v.loop(end, stop, lanes) as column:
         yield column, 1, stop - column if ragged else None
 

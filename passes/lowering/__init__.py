@@ -5,6 +5,7 @@ from relayq.passes.lowering.fuse import FuseOps
 from relayq.passes.lowering.heads import GroupQueries
 from relayq.passes.lowering.layout import ConvertLayout, PadNarrowInputs
 from relayq.passes.lowering.masks import NarrowMasks
+from relayq.passes.lowering.pools import SeparateMaxPools
 from relayq.passes.lowering.rescales import LowerRescales
 from relayq.passes.lowering.rows import ComputeUsedRows
 
@@ -17,4 +18,5 @@ __all__ = [
     "LowerRescales",
     "NarrowMasks",
     "PadNarrowInputs",
+    "SeparateMaxPools",
 ]

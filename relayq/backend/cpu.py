@@ -18,7 +18,7 @@ from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.scheduler import StepLoop, WorkerLoop
 from relayq.kernels.cpu.sizes import ArithmeticCode, count_launch
 from relayq.passes.base import Pass
-from relayq.passes.lowering import PadNarrowInputs
+from relayq.passes.lowering import PadNarrowInputs, SeparateMaxPools
 from relayq.runtime import loader
 from relayq.runtime.abi import WORD
 from relayq.runtime.executor import Executor, Linked, constant_address
@@ -31,7 +31,7 @@ from relayq.runtime.views import View
 class CpuKernels:
     """The choice of kernels for a processor, which need not be this one."""
 
-    layout_passes: Sequence[Pass] = (PadNarrowInputs(),)
+    layout_passes: Sequence[Pass] = (PadNarrowInputs(), SeparateMaxPools())
     has_control = True
     count_launch = staticmethod(count_launch)
 
