@@ -198,11 +198,17 @@ class Value:
     def any(self) -> Value:
         return ~(~self).all()
 
+    def bits(self) -> Value:
+        """A mask as an int64, with its first lane in the lowest bit."""
+        bits = self.b.bitcast(self.raw, ir.IntType(self.lanes or 1))
+        return self.like(self.b.zext(bits, llvm_type("int64")), "int64")
+
+    def trailing_zeros(self) -> Value:
+        return self.like(self.b.cttz(self.raw, llvm_type("bool")(0)))
+
     def first_set(self) -> Value:
         """The number of a mask's first lane that is set. There must be one."""
-        bits = self.b.bitcast(self.raw, ir.IntType(self.lanes or 1))
-        word = self.b.zext(bits, llvm_type("int64"))
-        return self.like(self.b.cttz(word, llvm_type("bool")(0)), "int64")
+        return self.bits().trailing_zeros()
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes into one scalar."""

@@ -20,7 +20,7 @@ from relayq.ir import Dim, Node, Shape, fixed
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word, arrange
 from relayq.kernels.common.values import Value, fold_each
-from relayq.kernels.cpu import gemm
+from relayq.kernels.cpu import blocking, gemm
 from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Variable
 from relayq.kernels.cpu.copy import copy_launches
 from relayq.kernels.cpu.grid import Grid, cycles, even_share, per_task
@@ -50,6 +50,7 @@ class Sizes(NamedTuple):
 @dataclass(frozen=True)
 class AttentionCode:
     value_vectors: int
+    ragged: bool  # the last of them may pass the values' end
     masks: int  # none, the added one, or that and `keep`
     in_halves: bool
     has_lowest: bool
@@ -64,9 +65,7 @@ class _Attention:
     def __init__(self, v: Builder, code: AttentionCode) -> None:
         self.v = v
         self.code = code
-        self.key_vectors, self.height = (
-            (1, 1) if code.in_place else max(v.isa.tiles("float32").items())
-        )
+        self.key_vectors, self.height = (1, 1) if code.in_place else v.isa.usual_tile("float32")
         self.piece = v.arguments(Grid).piece(v)
         self.sizes = v.arguments(Sizes)
         self.out, self.queries, self.keys, self.values = (v.arguments(Strided) for _ in range(4))
@@ -205,7 +204,7 @@ class _Attention:
     ) -> None:
         v, piece, lanes, vectors = self.v, self.piece, self.v.isa.lanes, self.code.value_vectors
         with v.loop(0, piece.end_column, vectors * lanes) as column:
-            count = piece.end_column - column
+            count = piece.end_column - column if self.code.ragged else None
             words = keys + 1 >> 1 if self.code.in_halves else keys
             tile = self._product(weights, self.values, words, column, vectors, count)
             for row, sums, scale in zip(rows, tile, scales, strict=True):
@@ -213,7 +212,9 @@ class _Attention:
                 for i, total in enumerate(sums):
                     y = total * scale
                     y = scale.equals(0).select(0, y) if self.code.clears_nan else y
-                    v.store(target + i * lanes * FLOAT, y, count - i * lanes)
+                    v.store(
+                        target + i * lanes * FLOAT, y, None if count is None else count - i * lanes
+                    )
 
     def _product(
         self,
@@ -254,14 +255,18 @@ class Attention(Kernel):
     def prepare(self) -> None:
         depth = self.anchor.inputs[0].shape[-1]
         in_halves = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
-        _, vectors = gemm.tile_shape(self.anchor.shape[-1], "float32", self.isa)
+        features, most = self.anchor.shape[-1], _MOST_VALUE_VECTORS
+        _, vectors = blocking.tile_shape(features, "float32", self.isa)
+        vectors = min(vectors, self.isa.usual_tile("float32")[0])
         attrs, masks = self.anchor.attrs, len(self.anchor.inputs) - 3
         has_lowest = attrs["lowest"] > -math.inf
-        self.code = AttentionCode(vectors, masks, in_halves, has_lowest, attrs["clears_nan"])
-        features, most = self.anchor.shape[-1], _MOST_VALUE_VECTORS
+        ragged = features % (vectors * self.isa.lanes) != 0
+        self.code = AttentionCode(
+            vectors, ragged, masks, in_halves, has_lowest, attrs["clears_nan"]
+        )
         widest = min(-(-features // self.isa.lanes), most) if isinstance(features, int) else most
         self._in_place = replace(
-            self.code, value_vectors=max(widest, 1), in_halves=False, in_place=True
+            self.code, value_vectors=max(widest, 1), ragged=True, in_halves=False, in_place=True
         )
         self._scale = self.constants.add(np.array([attrs["scale"], attrs["lowest"]], np.float32))
 
@@ -307,7 +312,7 @@ class Attention(Kernel):
         self, call: Call, code: AttentionCode, operands: Sequence[View], count: Dim, depth: Dim
     ) -> Iterator[Launch]:
         *batch, rows, features = call.results[0].shape
-        height = 1 if code.in_place else max(self.isa.tiles("float32").items())[1]
+        height = 1 if code.in_place else self.isa.usual_tile("float32")[1]
         scores = call.scratch(call.threads * height * _pitch(count) * FLOAT)
         sizes = Sizes(depth, count, self._scale.address, scores, _pitch(count) * FLOAT)
         views = [x.broadcast_to((*batch, *x.shape[-2:])) for x in (*call.results, *operands)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from relayq.kernels.common.windows import (
     pixels_are_rows,
     taps_of,
 )
-from relayq.kernels.cpu import gemm
+from relayq.kernels.cpu import blocking
 from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.kernel import Kernel
@@ -62,7 +61,7 @@ class _Windowed(Kernel):
         # Pad with the zero point: it is the code for 0.0.
         padding = np.full(weights.shape[2:], self.anchor.attrs.get("zero_point", 0), data.dtype)
         self._padding = self.constants.add(padding).address
-        height, vectors = gemm.tile_shape(self._columns, data.dtype, self.isa, pixels)
+        height, vectors = blocking.tile_shape(self._columns, data.dtype, self.isa, pixels)
         ragged = self._columns % (vectors * self.isa.lanes) > 0
         spare = self._depth_bytes % DOT_BYTES
         microkernel = self.isa.microkernel(data.dtype)
@@ -74,7 +73,8 @@ class _Windowed(Kernel):
         taps = math.prod(weights.shape[2:-1])
         flat = weights.reshape(self._groups, self._columns, taps, weights.shape[-1])
         panels = pack_panels(flat, self.code.vectors, self.isa, self._zero_point)
-        return Layer(panels, self._depth_bytes)
+        sizes = (self._depth_bytes, self._columns, self._zero_point)
+        return Layer(panels, *sizes, self.is_dynamic, self._groups, is_windowed=True)
 
     def _pack(self, layer: Layer) -> Packed:
         return self.code.microkernel.pack(layer, self.isa, self.constants)
@@ -84,7 +84,8 @@ class _Windowed(Kernel):
         (image,), result = call.inputs, call.results[0]
         count, steps, width = fixed(weights.shape)
         sizes = (result.shape[0], product(slide.positions for slide in slides))
-        grid, step = gemm.divide(self.code, self.isa, sizes, count, steps, image.nbytes)
+        work = blocking.Work(sizes, count, steps, image.nbytes)
+        grid, step = blocking.divide(self.code, self.isa, work, call.threads)
         panels = Panels(
             Strided.of(weights.address, ()),
             panel_bytes=steps * width * DOT_BYTES,
@@ -99,6 +100,7 @@ class _Windowed(Kernel):
         adds_nothing = self.code.microkernel.may_skip(self._zero_point, self.isa)
         tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=int(adds_nothing))
         routes = Routes.of(call, slides, tiling, self._padding)
+        more += (*self.code.scratch(call, steps),)
         return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes, *more)
 
 
@@ -115,7 +117,7 @@ class Conv(_Windowed):
             weights = weights.reshape(*weights.shape[:-2], 1, -1)
         self._choose_code(weights, dims.product(self.anchor.shape[1:-1]))
         layer = self._layer(weights)
-        self.code = replace(self.code, microkernel=self.code.microkernel.fitted(layer))
+        self.code = self.code.fitted(layer)
         self._packed = self._pack(layer)
 
     def reads(self, position: int, view: View) -> bool:

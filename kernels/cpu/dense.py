@@ -8,7 +8,7 @@ from relayq import ops
 from relayq.ir import Node, fixed
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
 from relayq.kernels.common.strided import Strided, arrange
-from relayq.kernels.cpu import gemm
+from relayq.kernels.cpu import blocking
 from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
@@ -33,25 +33,29 @@ class Dense(Kernel):
         zero_point = self.anchor.attrs.get("zero_point", 0)
         weights, zero_point = for_input(weights, data.dtype, zero_point, self.isa)
         columns, depth = weights.shape[:2]
-        height, vectors = gemm.tile_shape(columns, data.dtype, self.isa)
+        height, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
         width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        layer = Layer(panels, self._depth_bytes, all(size == 1 for size in data.shape[1:-1]))
-        microkernel = self.isa.microkernel(data.dtype).fitted(layer)
-        self.code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
-        self._weights, self._arguments = microkernel.pack(layer, self.isa, self.constants)
+        has_one_row = all(size == 1 for size in data.shape[1:-1])
+        layer = Layer(
+            panels, self._depth_bytes, columns, zero_point, self.is_dynamic, has_one_row=has_one_row
+        )
+        microkernel = self.isa.microkernel(data.dtype)
+        code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
+        self.code = code.fitted(layer)
+        self._weights, self._arguments = self.code.microkernel.pack(layer, self.isa, self.constants)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
         count, steps, width = fixed(self._weights.shape)
         weights, depth = Strided.of(self._weights.address, ()), self._depth_bytes
+        more = (*self._arguments, *self.code.scratch(call, steps))
         for sizes, operands in arrange(shape, [*call.inputs, *call.results]):
-            grid, step = gemm.divide(
-                self.code, self.isa, sizes, count, steps, product((*sizes, depth))
-            )
+            work = blocking.Work(sizes, count, steps, product((*sizes, depth)))
+            grid, step = blocking.divide(self.code, self.isa, work, call.threads)
             panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, step)
-            yield launch(self.code, grid.tasks, grid, panels, *operands, *self._arguments)
+            yield launch(self.code, grid.tasks, grid, panels, *operands, *more)
 
 
 class MatMul(Kernel):
@@ -66,7 +70,7 @@ class MatMul(Kernel):
 
     def prepare(self) -> None:
         columns = self.anchor.shape[-1]
-        height, vectors = gemm.tile_shape(columns, "float32", self.isa)
+        height, vectors = blocking.tile_shape(columns, "float32", self.isa)
         ragged = columns % (vectors * self.isa.lanes) != 0
         microkernel = self.isa.for_floats
         self.code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, packed=False)
@@ -78,7 +82,8 @@ class MatMul(Kernel):
         count, depth = ceildiv(columns, width), steps * DOT_BYTES
         views = [right, left, *call.results]
         for sizes, (weights, *operands) in arrange((*batch, rows), views, keep_rows=True):
-            grid, _ = gemm.divide(self.code, self.isa, sizes[-1:], count, steps, rows * depth)
+            work = blocking.Work(sizes[-1:], count, steps, rows * depth)
+            grid, _ = blocking.divide(self.code, self.isa, work, call.threads)
             grid = Grid.of(sizes, count, grid.rows.share, grid.columns.share)
             panels = Panels(weights, width * DOT_BYTES, depth, count, columns, 0, 0)
             yield launch(self.code, grid.tasks, grid, panels, *operands)

@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from relayq.ir import Dim
 from relayq.kernels.common.epilogue import Epilogue
-from relayq.kernels.common.strided import Strided, Word
+from relayq.kernels.common.kernel import Call
+from relayq.kernels.common.strided import Pointer, Strided, Word
 from relayq.kernels.common.values import Value
-from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Variable
+from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
-from relayq.kernels.cpu.grid import Grid, Piece, cycles, even_share, per_task
+from relayq.kernels.cpu.grid import Grid, Piece
 from relayq.kernels.cpu.isa import Isa
-from relayq.kernels.cpu.microkernel import Microkernel, Tile
+from relayq.kernels.cpu.microkernel import Layer, Microkernel, PackingMicrokernel, Room, Tile
 from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
-from relayq.runtime import expressions
-from relayq.runtime.expressions import (
-    Size,
-    all_of,
-    at_most,
-    ceildiv,
-    floordiv,
-    less,
-    maximum,
-    number,
-    where,
-)
+from relayq.runtime.program import round_up
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
 SHORT_TILE_ROWS = 2
-# The inputs that a task reuses for each panel, and the weights that it reuses for each tile,
-# should stay in the second-level cache.
-CACHE_BYTES = 384 * 1024
 
 
 class Panels(NamedTuple):
@@ -47,6 +34,11 @@ class Panels(NamedTuple):
     group_columns: Word
     group_bytes: Word  # from one group's input channels to the next's
     prefetch_step: Word
+
+
+class Scratch(NamedTuple):
+    address: Pointer
+    thread_bytes: Word
 
 
 class Panel(NamedTuple):
@@ -72,6 +64,21 @@ class GemmCode:
         """Of a panel's weights, for each word of the inputs."""
         return self.microkernel.step_bytes(self.vectors * isa.lanes)
 
+    def fitted(self, layer: Layer) -> GemmCode:
+        """With the quickest microkernel for these weights."""
+        microkernel = self.microkernel.fitted(layer)
+        if not isinstance(microkernel, PackingMicrokernel):
+            return replace(self, microkernel=microkernel)
+        height = microkernel.heights[self.vectors - 1]
+        return replace(self, microkernel=microkernel, height=height, spare_bytes=0)
+
+    def scratch(self, call: Call, steps: int) -> list[Scratch]:
+        """The last argument of a launch, if the microkernel packs its inputs."""
+        if not isinstance(self.microkernel, PackingMicrokernel):
+            return []
+        nbytes = round_up(self.microkernel.input_bytes(steps), CACHE_LINE)
+        return [Scratch(call.scratch(call.threads * nbytes), nbytes)]
+
     def emit(self, v: Builder) -> None:
         _Gemm(v, self).emit()
 
@@ -91,30 +98,66 @@ class _Gemm:
         self.ahead = Variable(v.constant(0))
 
     def emit(self) -> None:
-        v, piece = self.v, self.piece
+        v, piece, code = self.v, self.piece, self.code
+        if isinstance(code.microkernel, PackingMicrokernel):
+            self._emit_by_tile(code.microkernel)
+            return
         with v.loop(piece.first_column, piece.end_column) as index:
-            panel = self._panel(index)
-            for row, height in tiles(v, piece, self.code.height):
-                self._tile(panel, row, height)
+            panel = self._panel(index // self.panels.group_panels, index)
+            # Between them, the tiles of a panel fetch the one after it.
+            self._look_ahead(panel.address, self.panels.panel_bytes)
+            for row, height in tiles(v, piece, code.height):
+                with self._tile(panel, row, height) as tile:
+                    first = tile.weights.value
+                    for run in self._runs(row, height, panel.channel_offset):
+                        tile.weights.value = first + run.first_step * self.step_bytes
+                        self._accumulate(tile, run)
 
-    def _panel(self, index: Value) -> Panel:
-        p, height = self.panels, self.code.height
-        group, skipped = index // p.group_panels, index % p.group_panels * self.width
+    def _emit_by_tile(self, microkernel: PackingMicrokernel) -> None:
+        v, piece, zero = self.v, self.piece, self.v.constant(0)
+        scratch = v.arguments(Scratch)
+        room = Room(v, scratch.address + v.thread * scratch.thread_bytes, self.arguments)
+        block_bytes = (piece.end_column - piece.first_column) * self.panels.panel_bytes
+        self._look_ahead(self._panel(zero, piece.first_column).address, block_bytes)
+        for row, height in tiles(v, piece, self.code.height):
+            runs = self._runs(row, height, zero)
+            inputs = microkernel.pack_inputs(room, height, self.code.vectors, runs)
+            with (
+                v.loop(piece.first_column, piece.end_column) as index,
+                self._tile(self._panel(zero, index), row, height) as tile,
+            ):
+                microkernel.multiply(tile, inputs)
+
+    def _panel(self, group: Value, index: Value) -> Panel:
+        p = self.panels
+        skipped = (index - group * p.group_panels) * self.width
         address = p.weights.at(self.piece.outer) + index * p.panel_bytes
-        # Between them, the tiles of a panel fetch the one after it.
-        steps_before = self.piece.first_row // height * (p.panel_bytes // self.step_bytes)
-        self.ahead.value = address + p.panel_bytes + steps_before * p.prefetch_step
         count = p.group_columns - skipped if self.code.ragged else None
         return Panel(
             index, address, group * p.group_columns + skipped, count, group * p.group_bytes
         )
 
-    def _tile(self, panel: Panel, first_row: Value, height: int) -> None:
-        v, piece, code = self.v, self.piece, self.code
+    def _look_ahead(self, weights: Value, nbytes: Value) -> None:
+        steps_before = self.piece.first_row // self.code.height * (nbytes // self.step_bytes)
+        self.ahead.value = weights + nbytes + steps_before * self.panels.prefetch_step
+
+    def _rows(self, first: Value, height: int) -> list[Value]:
         if self.routes is None:
-            rows = [(first_row + row).minimum(piece.end_row - 1) for row in range(height)]
-        else:
-            rows = self.routes.rows(v, first_row, height)
+            return [(first + row).minimum(self.piece.end_row - 1) for row in range(height)]
+        return self.routes.rows(self.v, first, height)
+
+    def _runs(self, first: Value, height: int, channel_offset: Value) -> Iterator[Run]:
+        """Runs its `for` body once, for all the inputs of a tile."""
+        v, outer = self.v, self.piece.outer
+        if self.routes is None:
+            sources = [self.inputs.at(outer, row) for row in self._rows(first, height)]
+            return iter([Run(sources, v.constant(0), self.panels.depth_bytes)])
+        return self.routes.follow(v, self.inputs.at(outer), first, height, channel_offset)
+
+    @contextlib.contextmanager
+    def _tile(self, panel: Panel, first_row: Value, height: int) -> Iterator[Tile]:
+        """Starts the sums, and stores them once the body has added to them."""
+        v, piece, code, rows = self.v, self.piece, self.code, self._rows(first_row, height)
         self.out.prefetch(piece.outer, rows, panel.column, self.width)
         tile = Tile(
             v,
@@ -132,14 +175,7 @@ class _Gemm:
         else:
             starts = [v.constant(0, "float32", v.isa.lanes)] * code.vectors
         tile.totals = [[Variable(start) for start in starts] for _ in rows]
-        if self.routes is None:
-            sources = [self.inputs.at(piece.outer, row) for row in rows]
-            self._accumulate(tile, Run(sources, v.constant(0), self.panels.depth_bytes))
-        else:
-            image, first = self.inputs.at(piece.outer), tile.weights.value
-            for run in self.routes.follow(v, image, first_row, height, panel.channel_offset):
-                tile.weights.value = first + run.first_step * self.step_bytes
-                self._accumulate(tile, run)
+        yield tile
         sums = [[total.value for total in row] for row in tile.totals]
         self.out.store(sums, piece.outer, rows, panel.column, panel.columns)
 
@@ -200,42 +236,3 @@ def add_products(
     inputs = x.splat(v.isa.lanes)
     for total, vector in zip(totals, weights, strict=True):
         total.value = v.isa.dot(total.value, inputs, vector)
-
-
-def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:
-    """The height and the vectors that waste least. A narrow tile loads more for each product."""
-    heights = isa.tiles(dtype)
-    vectors = max(heights)
-    if isinstance(columns, int):
-        vectors = min(heights, key=lambda n: -(-columns // (n * isa.lanes)) * (n + 0.25))
-    height = heights[vectors]
-    if isinstance(rows, int) and SHORT_TILE_ROWS < rows <= 2 * height:
-        height = rows if rows <= height else -(-rows // 2)
-    return height, vectors
-
-
-def divide(
-    code: GemmCode, isa: Isa, sizes: Sequence[Size], panels: Size, steps: Size, input_bytes: Size
-) -> tuple[Grid, Size]:
-    """Tasks for `sizes` (ending in the rows) times `panels` of `steps` words, and a prefetch step.
-
-    `input_bytes` is what all rows read, each byte counted once.
-    """
-    height, step_bytes = code.height, code.step_bytes(isa)
-    rows = sizes[-1] if sizes else 1
-    row_cost = code.vectors * (
-        number(steps) * cycles(0.5) + cycles(code.epilogue.cycles * isa.lanes)
-    )
-    weight_bytes = expressions.product((panels, steps, step_bytes))
-    # Each core should fetch its own part of the larger side, and all of the smaller.
-    by_panels = all_of(less(input_bytes, weight_bytes), at_most(input_bytes, 2 * CACHE_BYTES))
-    by_rows = at_most(weight_bytes, 2 * CACHE_BYTES)
-    # If both sides are large, a task takes a block of rows through one panel.
-    block = floordiv(number(rows) * CACHE_BYTES, input_bytes)
-    wanted = where(by_panels, per_task(row_cost), where(by_rows, per_task(row_cost, panels), block))
-    task_rows = even_share(rows, wanted, height)
-    some_panels = even_share(panels, per_task(row_cost, maximum(task_rows, height)))
-    task_panels = where(by_panels, some_panels, where(by_rows, panels, 1))
-    tiles = maximum(floordiv(where(by_panels, rows, task_rows), height), 1)
-    prefetch = where(less(by_panels, by_rows), 0, ceildiv(step_bytes, tiles))
-    return Grid.of(sizes, panels, task_rows, task_panels, columns_first=by_panels), prefetch

@@ -9,6 +9,7 @@ from typing import ClassVar
 from llvmlite import ir
 
 from relayq.kernels.common.values import Value, call
+from relayq.kernels.cpu.avx2 import avx2
 from relayq.kernels.cpu.avx2_bytes import Avx2Bytes
 from relayq.kernels.cpu.builder import Builder, intrinsic
 from relayq.kernels.cpu.microkernel import Microkernel
@@ -32,7 +33,7 @@ class Isa:
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
     picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
-    interleaved: ClassVar[int] = 1  # the vectors that go through a long formula side by side
+    interleaved: ClassVar[int] = 1  # the most vectors that go through a long formula side by side
     # For matrix products, by the format of the inputs.
     for_floats: ClassVar[Microkernel] = Microkernel("float32", heights=(8, 5))
     for_bytes: ClassVar[Microkernel] = Microkernel("uint8", heights=(6, 4), cost=5.5)
@@ -50,6 +51,10 @@ class Isa:
     def tiles(self, dtype: str) -> dict[int, int]:
         """The rows of a matrix tile, by its width in vectors."""
         return dict(enumerate(self.microkernel(dtype).heights, 1))
+
+    def usual_tile(self, dtype: str) -> tuple[int, int]:
+        """The vectors and the rows for a width that is not known. Most are a power of two."""
+        return max(tile for tile in self.tiles(dtype).items() if tile[0].bit_count() == 1)
 
     @property
     def has_float16(self) -> bool:
@@ -111,10 +116,10 @@ class Avx2(Isa):
     optional: ClassVar[frozenset[str]] = frozenset()
     lanes = 8
     masked_bytes = 4
-    interleaved = 4
-    for_floats = Microkernel("float32", heights=(8, 6))
+    interleaved = 8
+    for_floats = Microkernel("float32", heights=(8, 6, 4))
     for_bytes: ClassVar[Microkernel] = Avx2Bytes("uint8", heights=(8, 4), cost=4)
-    for_halves = Microkernel("int16", heights=(8, 4), cost=2)
+    for_halves = Microkernel("int16", heights=(8, 6), cost=2)
     depthwise_weights = "int16"
 
     def look_up(self, v: Builder, table: Value, codes: Value) -> Value:
@@ -125,14 +130,14 @@ class Avx2(Isa):
         rows = (
             v.load(table + at, "uint8", 16).shuffle([*range(16)] * 2) for at in range(0, 256, 16)
         )
-        picks = [_avx2("pshuf.b", "uint8", row, wide & 15) for row in rows]
+        picks = [avx2("pshuf.b", "uint8", row, wide & 15) for row in rows]
         for bit in range(4, 8):
             is_set = (wide.view("int16") << 7 - bit).view("int8") < 0
             picks = list(map(is_set.select, picks[1::2], picks[::2]))
         return picks[0].part(0, codes.lanes)
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
-        return total + _avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
+        return total + avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
 
 
 @dataclass(frozen=True)
@@ -232,10 +237,6 @@ class NeonI8mm(NeonDot):
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         return neon("usdot.v4i32.v16i8", "int32", total, codes.view("uint8"), weights.view("int8"))
-
-
-def _avx2(name: str, dtype: str, *operands: Value) -> Value:
-    return intrinsic(f"llvm.x86.avx2.{name}", 256, dtype, operands)
 
 
 def _x86(name: str, dtype: str, *operands: Value) -> Value:

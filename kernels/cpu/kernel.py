@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from typing import Protocol
 
-from relayq.ir import Node
+from relayq import ops
+from relayq.ir import ITEM, Node
 from relayq.kernels.common import kernel
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.isa import Isa
@@ -25,3 +26,11 @@ class Kernel(kernel.Kernel):
     def suits(anchor: Node, isa: Isa) -> bool:
         """Whether to run a node that it supports, on this instruction set, or to leave it."""
         return True
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the first input's zero points are found at run time, so that its own is 0."""
+        codes = self.node.inputs[0]
+        while codes.op in (ops.reshape, ops.transpose, ops.strided_slice):
+            codes = codes.inputs[0]
+        return codes.op is ITEM

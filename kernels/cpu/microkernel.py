@@ -27,12 +27,25 @@ class Layer(NamedTuple):
 
     panels: Array  # as `pack_panels` gives them
     tap_bytes: int  # of the inputs; a run starts at a tap, and takes whole taps
+    columns: int  # of each group
+    zero_point: int
+    is_dynamic: bool  # then rows have zero points of their own, which the epilogue takes off
+    groups: int = 1
+    is_windowed: bool = False
     has_one_row: bool = False  # to a sample
 
 
 class Packed(NamedTuple):
     weights: View  # (panels, steps, words): a step meets one word of each row
     arguments: tuple[Any, ...] = ()  # the launch's last: one record for each of `records`
+
+
+class Room(NamedTuple):
+    """Where a thread packs a tile's inputs."""
+
+    v: Builder
+    address: Value
+    arguments: list[Any]
 
 
 @dataclass
@@ -59,8 +72,12 @@ class Tile:
         """Runs its `for` body once, in a loop over the offsets of a run's whole pairs of words."""
         with self.v.loop(0, run.nbytes & -2 * DOT_BYTES, 2 * DOT_BYTES) as offset:
             yield offset
-            self.v.prefetch(self.ahead.value)
-            self.ahead.value += 2 * self.prefetch_step
+            self.prefetch(2)
+
+    def prefetch(self, steps: int) -> None:
+        """Fetch the share of later weights that falls to so many steps."""
+        self.v.prefetch(self.ahead.value)
+        self.ahead.value += steps * self.prefetch_step
 
 
 @dataclass(frozen=True)
@@ -123,6 +140,23 @@ class Microkernel:
 
     def dot(self, isa: Isa, total: Value, inputs: Value, weights: Value) -> Value:
         return (isa.dot_halves if self.dtype == "int16" else isa.dot)(total, inputs, weights)
+
+
+@dataclass(frozen=True)
+class PackingMicrokernel(Microkernel):
+    """It packs the inputs of a tile too, which then meet every panel of a task in turn."""
+
+    def input_bytes(self, steps: int) -> int:
+        """The room that one tile's inputs take, for panels of so many steps."""
+        raise NotImplementedError
+
+    def pack_inputs(self, room: Room, height: int, vectors: int, runs: Iterator[Run]) -> Any:
+        """Gives what `multiply` needs to find them."""
+        raise NotImplementedError
+
+    def multiply(self, tile: Tile, inputs: Any) -> None:
+        """Takes the place of `accumulate`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, launch
 from relayq.kernels.common.strided import Pointer, Strided, Word
 from relayq.kernels.common.values import Value, concatenate
-from relayq.kernels.cpu import gemm
+from relayq.kernels.cpu import blocking, gemm
 from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Index, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, even_share
@@ -229,7 +229,7 @@ class Winograd(Kernel):
     def prepare(self) -> None:
         weights = self.anchor.inputs[1].value
         columns, channels = weights.shape[:2]
-        height, vectors = gemm.tile_shape(columns, "int16", self.isa)
+        height, vectors = blocking.tile_shape(columns, "int16", self.isa)
         self.code = WinogradCode(
             height, vectors, self.epilogue, columns % (vectors * self.isa.lanes) > 0
         )
@@ -274,7 +274,7 @@ class Winograd(Kernel):
         """Tasks that share patches repeat their transform, so panels are divided last."""
         height = self.code.height
         # No share is over these limits. They are spelled out to bound a bundle's workspace.
-        if at_most(self._weights.buffer.nbytes, gemm.CACHE_BYTES):
+        if at_most(self._weights.buffer.nbytes, blocking.CACHE_BYTES):
             share = minimum(even_share(patches, 2 * height, height), 3 * height)
             return Grid.of([patches], panels, share, panels)
         # Every task reads all its weights from beyond the cache, so tasks are few.

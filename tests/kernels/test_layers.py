@@ -125,6 +125,17 @@ def test_a_few_large_weights_among_small_ones_do_not_saturate(target, large_shar
         check(y, rng, target, {"x": x})
 
 
+@pytest.mark.parametrize("depth", [5, 9, 14, 21, 35])
+def test_large_weights_at_the_end_of_a_row_that_is_not_whole_words(target, depth):
+    rng = np.random.default_rng(depth)
+    weights = rng.integers(-40, 40, (20, depth, 3))
+    weights[::7, -6:] = 127
+    x = np.where(rng.random((2, depth, 9)) < 0.8, 255, 7).astype(np.uint8)
+    attrs = {"zero_point": 3, "padding": [(1, 1)], "dilation": [2]}
+    y = qnn.conv(var("x", x.shape, "uint8"), const(weights, "int8"), **attrs)
+    check(y, rng, target, {"x": x})
+
+
 @pytest.mark.parametrize("columns", [5, 30, 48, 64])
 def test_bias_residual_and_rescale_are_one_kernel(target, columns):
     rng = np.random.default_rng(columns)

@@ -5,7 +5,7 @@ import pytest
 
 import relayq
 from relayq import nn
-from relayq.kernels.cpu.avx2_bytes import Leftovers, best_chain
+from relayq.kernels.cpu.avx2_leftovers import Leftovers, best_chain
 from relayq.kernels.cpu.isa import Avx2
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
