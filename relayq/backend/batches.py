@@ -19,7 +19,7 @@ from relayq.runtime.shapes import KnownSizes, bind_sizes
 # What one step of a part may read and write, for each thread.
 PART_BYTES = 4 << 20
 # Every part reads all the weights again, so parts grow with them.
-_WEIGHT_SHARE = 4
+_WEIGHT_SHARE = 12
 
 
 class Footprint(NamedTuple):
