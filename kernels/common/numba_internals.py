@@ -11,10 +11,17 @@ from typing import Any
 def lower_cfunc(function: Callable[..., Any], signature: Any) -> tuple[str, str]:
     """The LLVM text of a `cfunc`, and the name of its entry."""
     from numba.core.ccallback import CFunc  # noqa: PLC0415
+    from numba.core.compiler import Compiler  # noqa: PLC0415
     from numba.core.compiler_lock import global_compiler_lock  # noqa: PLC0415
 
+    def pipeline(typing: Any, target: Any, _: None, *others: Any) -> Any:
+        """The text is optimized later, for its own target. Twice would take a fifth longer."""
+        library = target.codegen().create_library(function.__name__)
+        library._optimize_functions = lambda module: None
+        return Compiler(typing, target, library, *others)
+
     types = signature.args, signature.return_type
-    cfunc: Any = CFunc(function, types, {}, {"error_model": "numpy"})
+    cfunc: Any = CFunc(function, types, {}, {"error_model": "numpy"}, pipeline)
     with global_compiler_lock:
         # `compile` would go on to make machine code for the processor that Numba has in mind.
         # That doubles the time, and LLVM aborts the process if that processor is an older one.
