@@ -39,11 +39,14 @@ _LATE_NAMES = {
     "profile": "quantization",
     "quantize": "quantization",
     "layers": "report.layers",
+    "generate": "language",
+    "Tokenizer": "language",
 }
 if _typing.TYPE_CHECKING:
     from relayq import analysis, data, export, extend, nn, onnx_backend, transform
     from relayq.comparing import compare
     from relayq.cutting import cut
+    from relayq.language import Tokenizer, generate
     from relayq.passes.quantization.config import current_qconfig, qconfig
     from relayq.passes.quantization.profiling.profile import Profile, load_profile
     from relayq.quantization import accuracy, profile, quantize
@@ -59,6 +62,7 @@ __all__ = [
     "Profile",
     "Stream",
     "TensorType",
+    "Tokenizer",
     "accuracy",
     "analysis",
     "assert_structural_equal",
@@ -72,6 +76,7 @@ __all__ = [
     "export",
     "extend",
     "frontend",
+    "generate",
     "layers",
     "load",
     "load_profile",

@@ -14,6 +14,7 @@ from relayq.passes.quantization.meanings import module_meanings
 from relayq.quantization import simplified
 from relayq.report.comparison import Comparison
 from relayq.report.measuring import measure
+from relayq.runtime.language import LANGUAGE
 from relayq.tuning.recordings import with_carried_state
 
 
@@ -29,7 +30,7 @@ def compare(
         raise Error("compare takes the float module first, but that one is quantized")
     qmod = name_layers(require_module(qmod))
     reference = _aligned(simplified(mod, params).main, qmod.main)
-    attrs = {key: value for key, value in qmod.attrs.items() if key == STATE}
+    attrs = {key: value for key, value in qmod.attrs.items() if key in (STATE, LANGUAGE)}
     dataset = with_carried_state(dataset, IRModule({"main": reference}, attrs))
     return measure(reference, qmod, module_meanings(qmod), dataset)
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from relayq.errors import Error
 from relayq.ir import IRModule, require_module
+from relayq.language.passages import written_by
 from relayq.model import build
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.bind import BindParams, BorrowParams
+from relayq.passes.decoding import with_distribution, without_distribution
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.annotation import annotate
 from relayq.passes.quantization.annotation.rules import Ladders
@@ -23,6 +25,7 @@ from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant, Simplify
+from relayq.runtime.language import encoder_inputs, language_of
 from relayq.runtime.state import with_state
 from relayq.tuning.diagnosis import check_data
 from relayq.tuning.distribute import observe_on
@@ -107,6 +110,15 @@ class _Data:
             raise Error(f"calibrate_mode={mode!r} needs data: pass a dataset or a profile")
 
     def calibrated(self, mod: IRModule, config: QConfig, metric: Goal | None = None) -> IRModule:
+        if (language := language_of(mod)) is None:
+            return self._tuned(mod, config, metric)
+        has_none = self._dataset is None and self._profile is None
+        data = self
+        if has_none and _can_write_its_data(mod) and config.calibrate_mode != "global_scale":
+            data = _Data(written_by(mod, language), None)
+        return data._tuned(_judged(mod), config, metric).map_main(without_distribution)
+
+    def _tuned(self, mod: IRModule, config: QConfig, metric: Goal | None) -> IRModule:
         self.require_for(config)
         mod = _with_options(mod, config)
         function, mode = mod.main, config.calibrate_mode
@@ -145,7 +157,8 @@ def quantize(
             raise Error("a budget needs the float model, but this one was imported quantized")
         result = with_state(BindParams(params)(mod), state)
     else:
-        data.require_for(config)
+        if not _can_write_its_data(mod):
+            data.require_for(config)
         weights = _borrowing(params)
         mod = with_state(_simplified(mod, weights), state)
         result = data.calibrated(mod, config, _metric_goal(mod, config, realize))
@@ -173,7 +186,7 @@ def profile(
 
     With an `executor`, the dataset is read here and its batches run on the executor's workers.
     """
-    mod = with_state(simplified(mod, params), state)
+    mod = _judged(with_state(simplified(mod, params), state))
     function, dataset = mod.main, with_carried_state(dataset, mod)
     if executor is None:
         return with_excerpt(observe(function, tensors_to_profile(function), dataset), dataset)
@@ -183,6 +196,16 @@ def profile(
 def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
     """The float module that quantization starts from. It shares memory with `params`."""
     return _simplified(mod, _borrowing(params))
+
+
+def _judged(mod: IRModule) -> IRModule:
+    """A language model is judged by its distribution over tokens, not by its logits or cache."""
+    return mod.map_main(with_distribution) if language_of(mod) else mod
+
+
+def _can_write_its_data(mod: IRModule) -> bool:
+    language = language_of(mod)
+    return language is not None and not encoder_inputs(mod, language)
 
 
 def _with_options(mod: IRModule, config: QConfig) -> IRModule:
@@ -195,7 +218,12 @@ def _metric_goal(mod: IRModule, config: QConfig, realize: Pass) -> Goal | None:
     metric, max_drop = config.metric, config.max_drop
     if not config.has_budget or metric is None or max_drop is None:
         return None
-    return MetricGoal(lambda trial: metric(build(realize(trial))), max_drop, metric(build(mod)))
+
+    def score(trial: IRModule) -> object:
+        plain = trial.map_main(without_distribution) if language_of(mod) else trial
+        return metric(build(realize(plain)))
+
+    return MetricGoal(score, max_drop, metric(build(mod)))
 
 
 def _borrowing(params: Mapping[str, Any] | None) -> BorrowParams:

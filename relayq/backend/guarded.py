@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -9,20 +10,50 @@ import numpy as np
 from relayq.backend import Runnable, compile_function
 from relayq.backend.snapshots import source_of
 from relayq.errors import PerformanceWarning, warn
-from relayq.ir import Array, Function, IRModule
+from relayq.ir import Array, Function, IRModule, const
 from relayq.ir.function import FALLBACK, STATE
 from relayq.passes.batching import find_batch
-from relayq.passes.quantization.bounds import bounds_of, with_range_check
+from relayq.passes.quantization.bounds import Bounds, bounds_of, with_range_check
 from relayq.runtime.executor import StepTime
 from relayq.runtime.growing import Growing
+from relayq.runtime.language import language_of
 
 
 def compile_module(mod: IRModule, target: str, threads: int | None) -> Runnable:
+    """`generate` has a program of its own, and two would each hold the packed weights."""
+    return (_Deferred if language_of(mod) else _compiled)(mod, target, threads)
+
+
+def _compiled(mod: IRModule, target: str, threads: int | None) -> Runnable:
     # A stream's program is planned when it first runs, which takes the compiler.
     source = None if STATE in mod.attrs else source_of(mod.main, *bounds_of(mod))
     if bounds_of(mod):
         return _Guarded(mod, target, threads, source)
     return compile_function(mod.main, target, threads, source)
+
+
+def warn_of_range(bounds: Sequence[Bounds], broken: Array) -> None:
+    warn(
+        f"the input {bounds[broken.max() - 1].input!a} is far beyond the range that "
+        "the model was calibrated on, so it takes a slower path, in float; check its "
+        "preprocessing, or calibrate on data like it",
+        PerformanceWarning,
+    )
+
+
+class _Deferred:
+    """Compiled by its first call."""
+
+    is_native = False  # which is not known yet
+
+    def __init__(self, mod: IRModule, target: str, threads: int | None) -> None:
+        compile_function(Function([], const(0)), target, threads)  # which checks those two
+        self._compiled = functools.cache(lambda: _compiled(mod, target, threads))
+
+    def __call__(
+        self, arrays: Sequence[Array], *, times: list[StepTime] | None = None
+    ) -> list[Array]:
+        return self._compiled()(arrays, times=times)
 
 
 class _Guarded:
@@ -43,12 +74,7 @@ class _Guarded:
         broken = outputs.pop(0)
         if not np.count_nonzero(broken):
             return outputs
-        warn(
-            f"the input {self._bounds[broken.max() - 1].input!a} is far beyond the range that "
-            "the model was calibrated on, so it takes a slower path, in float; check its "
-            "preprocessing, or calibrate on data like it",
-            PerformanceWarning,
-        )
+        warn_of_range(self._bounds, broken)
         if self._fallback is None:  # threads that race here make equal ones, and none waits
             run = compile_function(self._function, *self._options)
             self._fallback = run, find_batch(self._function).leads_outputs

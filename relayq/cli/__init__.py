@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", PerformanceWarning)
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             result = args.run(args)
-        print(as_json(result.facts) if args.json else result.text, flush=True)
+        if args.json or result.text is not None:
+            print(as_json(result.facts) if args.json else result.text, flush=True)
     except Error as problem:
         tell(f"error: {problem}")
         return 1

@@ -12,7 +12,11 @@ from relayq.cli.output import tell
 from relayq.data.preprocessing import CHANNEL_ORDERS, IMAGE_LAYOUTS, IMAGE_MODES, ImageOptions
 from relayq.data.processor_config import config_beside
 from relayq.errors import Error, suggest
-from relayq.ir import IRModule
+from relayq.ir import Array, IRModule
+from relayq.language import Tokenizer
+from relayq.language.passages import cut_from
+from relayq.runtime.files import read_text
+from relayq.runtime.language import encoder_inputs, language_of
 
 _IMAGE_OPTIONS = [field.name for field in dataclasses.fields(ImageOptions)]
 
@@ -26,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, required: bool = False) ->
         required=required,
         metavar="[NAME=]PATH",
         help="a folder, a glob, a list file, pictures, .npy or .npz files (FILE.npz:ARRAY picks "
-        "one array); NAME= says which input they are for",
+        "one array); NAME= says which input they are for. A language model takes .txt files",
     )
     add("--minibatch", type=values.positive, metavar="N", help="samples in each call of the model")
     add = parser.add_argument_group(
@@ -81,6 +85,18 @@ def load(args: argparse.Namespace, mod: IRModule, *, minibatch: int | None) -> d
         for name, how in dataset.pictures.items():
             tell(f"note: {name!r} gets pictures as {how}; --image-mode changes the range")
     return dataset
+
+
+def passages(args: argparse.Namespace, mod: IRModule) -> list[Array] | None:
+    """None unless `--data` is .txt files, for a model that continues text."""
+    language, paths = language_of(mod), args.data or ()
+    is_text = paths and all(path.lower().endswith(".txt") for path in paths)
+    if not (is_text and language) or encoder_inputs(mod, language):
+        return None
+    tokenizer = Tokenizer(mod)
+    text = "\n\n".join(read_text(path, "the calibration text").strip() for path in paths)
+    prefix = [token for token in tokenizer.encode("") if token in language.start]
+    return cut_from(tokenizer.encode(text, add_special_tokens=False), prefix, language)
 
 
 def _sources(entries: list[str], inputs: list[str]) -> list[str] | dict[str, list[str]]:

@@ -25,7 +25,9 @@ _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a .onnx, .pt2 or .rq file, or MXNet's NAME-symbol.json"
+        "model",
+        metavar="MODEL",
+        help="a .onnx, .pt2 or .rq file, MXNet's NAME-symbol.json, or a Hugging Face name or folder",
     )
     group = parser.add_argument_group("the model")
     group.add_argument(
@@ -79,7 +81,7 @@ def load(args: argparse.Namespace) -> IRModule:
     shapes = dict(args.shape)
     new_inputs = [None, *args.cut_inputs] if args.cut_inputs else []
     after_cut = {name: shapes.pop(name) for name in new_inputs if name in shapes}
-    mod = _read(as_path(args.model), args.params, shapes, args.allow_code)
+    mod = read(args.model, args.params, shapes, args.allow_code)
     if args.cut_inputs or args.cut_outputs:
         mod = relayq.cut(mod, args.cut_inputs, args.cut_outputs)
     mod = _with_shapes(mod, after_cut)
@@ -97,7 +99,10 @@ def _state(patterns: list[tuple[str, str]], outputs: Sequence[str]) -> dict[str,
     return state
 
 
-def _read(path: Path, weights: str | None, shapes: Shapes, allow_code: bool) -> IRModule:
+def read(
+    name: str, weights: str | None = None, shapes: Shapes | None = None, allow_code: bool = False
+) -> IRModule:
+    path, shapes = as_path(name), shapes or {}
     suffix = path.suffix.lower()
     if suffix in (".json", ".params"):
         mod, params = _from_mxnet(path, weights, shapes)
@@ -107,11 +112,13 @@ def _read(path: Path, weights: str | None, shapes: Shapes, allow_code: bool) -> 
     if suffix in _CHECKPOINT_SUFFIXES:
         raise Error(
             f"{quoted(path)} is a checkpoint, not a graph; export the model to ONNX, or to a .pt2 "
-            "file with torch.export.save"
+            "file with torch.export.save. For a Hugging Face model, name its folder"
         )
     if suffix == ".rq":
         return _with_shapes(relayq.load(path), shapes)
-    if suffix == ".pt2":
+    if _is_of_transformers(name):
+        mod, params = relayq.frontend.from_transformers(name)
+    elif suffix == ".pt2":
         mod, params = relayq.frontend.from_pytorch(path, allow_code=allow_code)
     elif None in shapes:
         mod, params = relayq.frontend.from_onnx(path)
@@ -119,6 +126,15 @@ def _read(path: Path, weights: str | None, shapes: Shapes, allow_code: bool) -> 
         mod, params = relayq.frontend.from_onnx(path, {str(k): v for k, v in shapes.items()})
         shapes = {}
     return _with_shapes(BindParams(params)(mod), shapes)
+
+
+def _is_of_transformers(name: str) -> bool:
+    """A folder with its configuration, or OWNER/MODEL that is no file's name mistyped."""
+    if os.path.lexists(name):
+        return os.path.isfile(os.path.join(name, "config.json"))
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    is_file_name = name.lower().endswith((".onnx", ".pt2")) or os.path.isdir(os.path.dirname(name))
+    return bool(is_hub_name) and not is_file_name
 
 
 def _from_mxnet(

@@ -24,7 +24,7 @@ Writer = Callable[[IRModule, str], None]
 class Result(NamedTuple):
     """A command's answer, for people and for `--json`."""
 
-    text: str
+    text: str | None  # None if the command printed it as it came
     facts: dict[str, Any]
 
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from relayq.frontend.mxnet import from_mxnet
 from relayq.frontend.pytorch import from_pytorch
+from relayq.frontend.transformers import from_transformers
 from relayq.ir import Array, IRModule
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-__all__ = ["from_mxnet", "from_onnx", "from_pytorch"]
+__all__ = ["from_mxnet", "from_onnx", "from_pytorch", "from_transformers"]
 
 
 def from_onnx(

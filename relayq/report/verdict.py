@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from relayq.ir import IRModule
 from relayq.ops.formats import FORMATS
+from relayq.passes.decoding import kl_divergence
 from relayq.passes.quantization.attributes import ACCURACY
 from relayq.passes.quantization.layers import nested_nodes
 from relayq.report.errors import LayerError, OutputError, decibel_text, share_text
 from relayq.report.layers import LayerRow
+from relayq.runtime.language import LOGITS, language_of
 
 SHOWN = 3
 _PRECISIONS = list(dict.fromkeys(each.precision for each in FORMATS.values()))
@@ -24,13 +26,15 @@ class Verdict:
     estimates: dict[str, float | None]  # by output, in dB; None where there is none
     layers: Sequence[LayerRow]
     weight_bytes: int
+    is_of_text: bool = False
 
     @staticmethod
     def of(qmod: IRModule, layers: Sequence[LayerRow]) -> Verdict:
         known = dict(qmod.attrs.get(ACCURACY, ()))
         arrays = {id(x.value): x.value.nbytes for x, _ in nested_nodes(qmod.main) if x.is_const}
-        estimates = {name: known.get(name) for name in qmod.main.output_names}
-        return Verdict(estimates, layers, sum(arrays.values()))
+        is_of_text = language_of(qmod) is not None
+        names = [LOGITS] if is_of_text else qmod.main.output_names
+        return Verdict({x: known.get(x) for x in names}, layers, sum(arrays.values()), is_of_text)
 
     @property
     def shares(self) -> dict[str, float]:
@@ -61,6 +65,8 @@ class Verdict:
 
     def _of_output(self, estimate: float | None, found: OutputError | None, on: str) -> list[str]:
         parts = [] if estimate is None else [f"an estimated {estimate:.1f} dB SQNR on new data"]
+        if estimate is not None and self.is_of_text:
+            parts = [f"an estimated KL divergence of {kl_divergence(estimate):.2g} on new text"]
         if not parts and any(row.is_integer for row in self.layers):
             parts = ["no estimate, which takes calibration samples to check on"]
         if found is not None:

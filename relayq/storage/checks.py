@@ -8,7 +8,8 @@ node to the `onnx` package: such a node could name a file, or an operator outsid
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import GenericAlias
+from typing import Any, get_type_hints
 
 from relayq.errors import Error
 from relayq.ir import Array, Function, IRModule, Node, verify
@@ -28,7 +29,13 @@ from relayq.passes.quantization.attributes import (
     SIZES,
 )
 from relayq.passes.quantization.bounds import bounds_of
+from relayq.runtime.language import LANGUAGE, VOCABULARY, Language, Vocabulary
 from relayq.runtime.state import pairs_of
+
+
+def _record(kind: type) -> Any:
+    return GenericAlias(tuple, tuple(get_type_hints(kind).values()))
+
 
 _MODULE_ATTRS = {
     RECIPE: Sequence[tuple[str, str, str, Sequence[str]]],
@@ -41,6 +48,8 @@ _MODULE_ATTRS = {
     FALLBACK: Function,
     STATE: Sequence[tuple[str, str]],
     GAINS: Sequence[tuple[str, Sequence[str], Array]],
+    LANGUAGE: _record(Language),
+    VOCABULARY: _record(Vocabulary),
 }
 
 

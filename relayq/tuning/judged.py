@@ -3,9 +3,11 @@
 from relayq import ops
 from relayq.ir import Function, Node, Symbolic, TensorType, walk
 from relayq.ops.simulation import simulated_quantize
+from relayq.passes.decoding import DISTRIBUTION
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import bodies, is_layer, nested_nodes
 from relayq.passes.quantization.traits import is_elementwise
+from relayq.runtime.language import LOGITS
 
 _STEPS = (ops.rint, ops.floor, ops.ceil)
 
@@ -15,6 +17,8 @@ def judged_tensors(function: Function) -> list[Node]:
 
     Past a final choice such as top-k, two near-ties that swap would look like ruin.
     """
+    if DISTRIBUTION in function.output_names:
+        return [function.outputs[function.output_names.index(DISTRIBUTION)]]
     layers = [x for x in function.nodes if is_layer(x) or any(map(_has_layer, bodies(x)))]
     before_layers, after_layer = set(walk(layers)), set(layers)
     chosen: set[Node] = set()
@@ -51,6 +55,8 @@ def marked_counterparts(annotated: Function) -> list[Node]:
 
 def behind_outputs(function: Function, judged: list[Node]) -> dict[str, list[int]]:
     """For each output's name, the indices of the tensors that stand for it."""
+    if DISTRIBUTION in function.output_names:
+        return {LOGITS: [0]}
     found = {}
     for name, output in zip(function.output_names, function.outputs, strict=True):
         news = _new_parts(output, function)

@@ -16,6 +16,7 @@ from relayq.passes.batching import BatchSignature
 from relayq.passes.quantization.meanings import zero_points
 from relayq.passes.quantization.profiling.dataset import Batch, arrays_of, items_of
 from relayq.passes.quantization.profiling.profile import SAMPLE_BYTES, Profile
+from relayq.runtime.language import language_of
 from relayq.runtime.state import State, pairs_of
 from relayq.tuning.running import Runner, compiled
 
@@ -30,7 +31,8 @@ def with_carried_state(dataset: Any, mod: IRModule) -> Any:
     """The dataset as it is, unless the float module has state."""
     if not (pairs := pairs_of(mod)):
         return dataset
-    return Recordings(dataset, mod.main, State(mod.main, pairs, zero_points(mod)))
+    state = State(mod.main, pairs, zero_points(mod))
+    return Recordings(dataset, mod.main, state, are_passages=language_of(mod) is not None)
 
 
 def with_excerpt(profile: Profile, dataset: Any) -> Profile:
@@ -40,9 +42,13 @@ def with_excerpt(profile: Profile, dataset: Any) -> Profile:
 
 
 class Recordings:
-    """Read once. None parts two recordings. Items that give the state pass as they are."""
+    """Read once. None parts two recordings. Items that give the state pass as they are.
 
-    def __init__(self, dataset: Any, function: Function, state: State) -> None:
+    Passages of text are each a recording of their own.
+    """
+
+    def __init__(self, dataset: Any, function: Function, state: State, are_passages: bool) -> None:
+        self._are_passages = are_passages
         self._dataset, self._function, self.state = dataset, function, state
         self._signature = BatchSignature(state.chunk)
         self._names = [param.label for param in function.params]
@@ -84,8 +90,11 @@ class Recordings:
                 values = None
             try:
                 for chunk in self._chunks(item):
-                    arrays, values = self._step(chunk, values)
-                    self._keep(chunk if self.continues else arrays)
+                    if self._are_passages:
+                        arrays = self.state.joined(chunk, self.state.initial(chunk, {}))
+                    else:
+                        arrays, values = self._step(chunk, values)
+                        self._keep(chunk if self.continues else arrays)
                     feed = dict(zip(self._names, arrays, strict=True))
                     yield Batch(feed, getattr(item, "samples", ()))
             except Error as problem:

@@ -30,7 +30,10 @@ ROW_OF = {part: height for height, row in enumerate(ROWS) for part in row}
 BY_HAND = ("construct", "constructors", "nn")  # the front end for modules built in Python
 # Where the packages of each extra may be imported.
 EXTRAS = {
-    "torch": "relayq.frontend.pytorch",
+    "torch": ("relayq.frontend.pytorch", "relayq.frontend.transformers"),
+    "transformers": "relayq.frontend.transformers",
+    "tokenizers": "relayq.language",
+    "jinja2": "relayq.language",
     "onnxscript": "relayq.frontend.pytorch",
     "onnx_ir": "relayq.frontend.pytorch",
     "sympy": "relayq.frontend.pytorch",  # PyTorch brings it, and writes its sizes in it

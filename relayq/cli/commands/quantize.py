@@ -3,6 +3,7 @@
 examples:
   relayq quantize mnist-8.onnx --data digits/ --image-mode 0to1 -o mnist.rq
   relayq quantize bert.onnx --data input_ids=ids.npy attention_mask=masks.npy -o bert.rq
+  relayq quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.rq
   relayq quantize resnet.onnx --load-profile resnet.yaml --calibrate-mode mse -o resnet.rq
 """
 
@@ -22,6 +23,7 @@ from relayq.ir import IRModule
 from relayq.report.text import printable
 from relayq.report.verdict import Verdict
 from relayq.runtime.files import quoted
+from relayq.runtime.language import language_of
 
 # Enough to rank the layers, and few beside the work of quantizing.
 _VERDICT_CALLS = 32
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> Result:
     check_outputs(outputs, [args.model, *profiles.files(args.load_profile)])
     with relayq.qconfig(**qconfig.options(args)):
         mod = models.load(args)
-        dataset: Any = inputs.load(args, mod, minibatch=1)
+        dataset: Any = inputs.passages(args, mod) or inputs.load(args, mod, minibatch=1)
         if args.load_profile or args.dump_profile or args.workers:
             profile = profiles.gather(args, mod, dataset)
             qmod = relayq.quantize(mod, profile=profile)
@@ -69,8 +71,8 @@ def _feed(mod: IRModule, arrays: Iterable[Any]) -> dict[str, Any]:
 
 
 def _verdict(mod: IRModule, qmod: IRModule, dataset: Any) -> tuple[list[str], dict[str, Any]]:
-    """A model that came quantized has no estimates, and no float form to compare with."""
-    if not relayq.accuracy(qmod):
+    """A model that came quantized has no float form to compare with, and text has no classes."""
+    if language_of(qmod) or not relayq.accuracy(qmod):
         return Verdict.of(qmod, relayq.layers(qmod)).lines(), {}
     report = relayq.compare(mod, None, qmod, itertools.islice(dataset, _VERDICT_CALLS))
     agreements = {x.name: x.top1_agreement for x in report.outputs if x.top1_agreement is not None}

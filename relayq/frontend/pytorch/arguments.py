@@ -1,5 +1,6 @@
 """A module's nested arguments and results, as the flat, named tensors that a graph has."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,13 +36,19 @@ class Arguments:
             for name, (_, tensor) in zip(self.names, found, strict=True)
             if tensor.storage_offset() or not tensor.is_contiguous()
         ]
+        for path, leaf in _leaves(self.by_name):
+            if _is_filled_cache(leaf):
+                raise Error(
+                    f"the argument {_joined(path)!r} is a key-value cache, whose tensors would "
+                    "become constants: from_transformers imports the model with its cache as state"
+                )
         if not self.tensors:
             raise Error("example_inputs holds no tensor; pass what you would call the module with")
 
     def call(self, module: Any, tensors: Sequence[Any]) -> Any:
         """The same call, with other tensors."""
         given = iter(tensors)
-        leaves = [next(given) if torch.is_tensor(leaf) else leaf for leaf in self._leaves]
+        leaves = [next(given) if torch.is_tensor(x) else _spare(x) for x in self._leaves]
         values = internals.tree_unflatten(leaves, self._structure)
         bound = inspect.BoundArguments(self._bound.signature, values)
         return module(*bound.args, **{name: values[name] for name in self._bound.kwargs})
@@ -50,11 +57,10 @@ class Arguments:
 class Flattened(torch.nn.Module):  # type: ignore[misc]
     """What is traced: the module, from a list of tensors to a dict of them."""
 
-    ROOT = "module"  # the attribute below, which starts every traced name
-
-    def __init__(self, module: Any, arguments: Arguments) -> None:
+    def __init__(self, module: Any, arguments: Arguments, inner: str = "") -> None:
         super().__init__()
         self.module = module
+        self.root = f"module.{inner}".removesuffix(".")  # which starts every traced name
         self.arguments = arguments
         # Pairs of (input, axis) that have one size.
         self.equal_axes: Sequence[tuple[tuple[int, int], tuple[int, int]]] = ()
@@ -76,6 +82,19 @@ def named_results(result: Any) -> list[tuple[str, Any]]:
             raise Error(f"two of the module's outputs would both be named {name!r}: rename one")
         named[name] = leaf
     return list(named.items())
+
+
+def _is_cache(value: Any) -> bool:
+    """Hugging Face's, which every call fills."""
+    return hasattr(value, "get_seq_length") and not isinstance(value, torch.nn.Module)
+
+
+def _is_filled_cache(value: Any) -> bool:
+    return _is_cache(value) and bool(value.get_seq_length())
+
+
+def _spare(value: Any) -> Any:
+    return copy.deepcopy(value) if _is_cache(value) else value
 
 
 def _leaves(tree: Any) -> Iterator[tuple[Path, Any]]:

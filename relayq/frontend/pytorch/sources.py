@@ -37,11 +37,14 @@ def import_program(source: Any, allow_code: bool) -> Imported:
         return _guarded(imported, find_conditions(program, _inputs(imported), (), guard_texts))
 
 
-def import_module(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Imported:
+def import_module(
+    module: Any, example_inputs: Any, dynamic_shapes: Any, inner: str = ""
+) -> Imported:
+    """Layers are named as the child `inner` names them."""
     module = internals.unwrapped(module)
     _require_traceable(module)
     arguments = Arguments(module, example_inputs)
-    flattened = Flattened(_for_inference(module), arguments)
+    flattened = Flattened(for_inference(module), arguments, inner)
     if dynamic_shapes is None:
         return _with_free_batch(flattened)
     return _guarded(*_trace(flattened, sizes.requested(arguments, dynamic_shapes)))
@@ -77,11 +80,12 @@ def _trace(flattened: Flattened, axes: Sequence[sizes.Axes]) -> tuple[Imported, 
         return torch.export.export(flattened, (examples,), dynamic_shapes=(hints,))
 
     with tracing():
-        with explained(f"torch.export cannot trace {type(flattened.module).__name__}"):
+        named = flattened.get_submodule(flattened.root)
+        with explained(f"torch.export cannot trace {type(named).__name__}"):
             program = trace()
         _require_plain_memory(program, flattened.arguments.views)
         idle = idle_guards(program, trace)
-        imported = convert(program, flattened.arguments.names, axes, root=Flattened.ROOT)
+        imported = convert(program, flattened.arguments.names, axes, root=flattened.root)
         return imported, find_conditions(program, _inputs(imported), axes, idle=idle)
 
 
@@ -117,7 +121,7 @@ def _require_traceable(module: Any) -> None:
             raise Error(f"the parameter {name!r} has no values: load or initialize it first")
 
 
-def _for_inference(module: Any) -> Any:
+def for_inference(module: Any) -> Any:
     """The module in evaluation mode and without bfloat16: a copy, if that is a change."""
     parts = list(module.modules())
     narrow = any(t.dtype == torch.bfloat16 for t in (*module.parameters(), *module.buffers()))
