@@ -1,4 +1,4 @@
-"""Operators that first measure each row: softmax and layer norm."""
+"""Operators that first measure each row: softmax and the norms."""
 
 from __future__ import annotations
 
@@ -169,3 +169,9 @@ def _layer_norm(m: VectorMath, row: Row, *, epsilon: float) -> Mapping:
     mean = row.sum() / length
     scale = 1 / m.sqrt(row.sum(lambda x: (x - mean) * (x - mean)) / length + epsilon)
     return lambda x: (x - mean) * scale
+
+
+@row_kernel(ops.rms_norm)
+def _rms_norm(m: VectorMath, row: Row, *, epsilon: float) -> Mapping:
+    scale = 1 / m.sqrt(row.sum(lambda x: x * x) / m.cast(row.length, "float32") + epsilon)
+    return lambda x: x * scale

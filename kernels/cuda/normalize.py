@@ -1,4 +1,4 @@
-"""Softmax, layer norm and per-row codes. A warp measures a row twice, and then rescales it."""
+"""Softmax, norms and per-row codes. A warp measures a row twice, and then rescales it."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ _MEASURES = {
     ops.softmax: (_TOP, _EXPONENTIALS),
     ops.log_softmax: (_TOP, _EXPONENTIALS),
     ops.layer_norm: (_SUM, _SQUARES),
+    ops.rms_norm: (_SUM._replace(combine=lambda m, a, b: a), _SQUARES),  # about a mean of 0
     qnn.quantize_rows: (Measure(0, lambda m, a, b: m.minimum(a, b)), _TOP._replace(neutral=0)),
 }
 
@@ -115,7 +116,7 @@ class NormalizeCode(RowCode):
         results: Results
 
     def summarize(self, m: Machine, a: Any, place: Place, first: Values, second: Values) -> Values:
-        if self.op is ops.layer_norm:
+        if self.op in (ops.layer_norm, ops.rms_norm):
             length = m.cast(a.length, "float32")
             return [first / length, 1 / m.sqrt(second / length + m.load(a.epsilon, "float32"))]
         return [first, 1 / second if self.op is ops.softmax else m.log(second)]

@@ -7,6 +7,7 @@ from relayq.passes.simplification.attention import recognise_attention
 from relayq.passes.simplification.branches import inline_known_branch
 from relayq.passes.simplification.gelu import recognise_gelu
 from relayq.passes.simplification.layer_norm import recognise_layer_norm
+from relayq.passes.simplification.rms_norm import recognise_rms_norm
 from relayq.passes.simplification.sharing import merge_equal_nodes
 
 __all__ = [
@@ -78,6 +79,7 @@ class Simplify(FunctionPass):
         *SimplifyInference.rules,
         *SimplifyExpr.rules,
         recognise_layer_norm,
+        recognise_rms_norm,
         recognise_gelu,
         recognise_attention,
         *scales.RULES,

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .onnx, .pt2 or .rq file, MXNet's NAME-symbol.json, or a Hugging Face name or folder",
+        help="a .onnx, .pt2 or .rq file, MXNet's NAME-symbol.json, or a hub name or folder",
     )
     group = parser.add_argument_group("the model")
     group.add_argument(

@@ -38,7 +38,7 @@ class Tokenizer:
             )
         except (zlib.error, ValueError) as problem:
             raise Error(
-                f"the model's tokenizer is damaged, or over {MAX_TOKENIZER_BYTES:,} bytes: {problem}"
+                f"the tokenizer is damaged, or over {MAX_TOKENIZER_BYTES:,} bytes: {problem}"
             ) from None
         self._inner.no_truncation()
         self._inner.no_padding()

@@ -74,5 +74,6 @@ from relayq.ops.reductions import (
     reduce_min,
     reduce_prod,
     reduce_sum,
+    rms_norm,
     softmax,
 )

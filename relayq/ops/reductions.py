@@ -72,6 +72,16 @@ def _layer_norm(x: Array, *, epsilon: float) -> Any:
     return centred / np.sqrt(np.square(centred).sum(-1, keepdims=True) / x.shape[-1] + epsilon)
 
 
+def _rms_norm_type(x: TensorType, *, epsilon: float = 1e-5) -> TensorType:
+    """A mean square of 1 along the last axis. A gain is a separate node."""
+    return _layer_norm_type(x)
+
+
+def _rms_norm(x: Array, *, epsilon: float) -> Any:
+    squares = np.square(x, dtype=np.float64).sum(-1, keepdims=True)
+    return x / np.sqrt(squares / x.shape[-1] + epsilon)
+
+
 def _batch_norm_type(
     x: TensorType, *statistics: TensorType, axis: int = 1, epsilon: float = 1e-5
 ) -> TensorType:
@@ -99,4 +109,5 @@ mean = _reduction(
 softmax = Op("nn.softmax", _softmax_type, _softmax, Fusion.ANCHOR, permute=permute_axis)
 log_softmax = Op("nn.log_softmax", _softmax_type, _log_softmax, Fusion.ANCHOR, permute=permute_axis)
 layer_norm = Op("nn.layer_norm", _layer_norm_type, _layer_norm, Fusion.ANCHOR)
+rms_norm = Op("nn.rms_norm", _rms_norm_type, _rms_norm, Fusion.ANCHOR)
 batch_norm = Op("nn.batch_norm", _batch_norm_type, _batch_norm)

@@ -103,10 +103,12 @@ def test_reductions(rng, axes):
 
 
 @pytest.mark.parametrize(
-    ("op", "length"), [(ops.softmax, 37), (ops.log_softmax, 4), (ops.layer_norm, 132)], ids=str
+    ("op", "length"),
+    [(ops.softmax, 37), (ops.log_softmax, 4), (ops.layer_norm, 132), (ops.rms_norm, 33)],
+    ids=str,
 )
 def test_row_operators(rng, op, length):
-    attrs = {"epsilon": 1e-3} if op is ops.layer_norm else {"axis": 2}
+    attrs = {"epsilon": 1e-3} if "norm" in op.name else {"axis": 2}
     check(op(var("x", (3, 3, length)) * 5 + 20, **attrs) * var("gain", (length,)), rng)
 
 

@@ -73,13 +73,13 @@ def test_nan_reaches_the_result_of_a_maximum(target):
 
 
 @pytest.mark.parametrize("shape", [(1,), (3, 2), (2, 3, 17), (5, 64), (2, 203)])
-def test_softmax_and_layer_norm(target, shape):
+def test_softmax_and_norms(target, shape):
     x = var("x", shape) * 5 + 20
     outputs = [
         op(x, axis=axis) for op in (ops.softmax, ops.log_softmax) for axis in {0, x.rank - 1}
     ]
     norm = ops.layer_norm(x, epsilon=1e-3) * var("gain", shape[-1:])
-    check([*outputs, norm], np.random.default_rng(0), target)
+    check([*outputs, norm, ops.rms_norm(x, epsilon=50.0)], np.random.default_rng(0), target)
 
 
 @pytest.mark.parametrize("shape", [(4, 1), (37, 15), (4, 3, 64), (4, 203), (7, 2001)])

@@ -65,6 +65,8 @@ def test_reductions(name):
 def test_norms():
     expected = onnx_result("LayerNormalization", X, np.ones(4, np.float32), epsilon=0.1)
     assert_close(apply(ops.layer_norm, X, epsilon=0.1), expected)
+    expected = X / np.sqrt(np.square(X).mean(-1, keepdims=True) + 0.1)
+    assert_close(apply(ops.rms_norm, X, epsilon=0.1), expected)
     statistics = [np.abs(normal(3, seed=seed)) for seed in range(4)]
     expected = onnx_result("BatchNormalization", X, *statistics, epsilon=0.1)
     assert_close(apply(ops.batch_norm, X, *statistics, epsilon=0.1), expected)

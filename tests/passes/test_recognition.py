@@ -1,4 +1,4 @@
-"""Layer norm, GELU and attention are found however they are spelled, and only where they are."""
+"""The norms, GELU and attention are found however they are spelled, and only where they are."""
 
 import math
 
@@ -108,6 +108,33 @@ def test_layer_norm_along_other_axes(axes, view):
 )
 def test_not_layer_norm(outputs):
     assert "nn.layer_norm" not in ops_after(*outputs)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        x / r.sqrt(mean(x * x) + 1e-3) * gain,
+        gain * (x * r.rsqrt(1e-3 + mean(r.power(x, 2)))),
+        3 * r.power(mean(x * x) + 1e-3, -0.5) * x,
+    ],
+)
+def test_rms_norm(y):
+    assert ops_after(y) == ["nn.rms_norm", "multiply"]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [x / (r.sqrt(mean(x * x)) + 1e-3)],
+        [x / r.sqrt(mean(x * x, 1) + 1e-3)],
+        [x / r.sqrt(2 * mean(x * x) + 1e-3)],
+        [x / r.sqrt(mean(x * r.abs(x)) + 9)],
+        [r.exp(x) / r.sqrt(mean(x * x) + 1e-3)],
+        [x / r.sqrt(mean(x * x) + 1e-3), mean(x * x)],
+    ],
+)
+def test_not_rms_norm(outputs):
+    assert "nn.rms_norm" not in ops_after(*outputs)
 
 
 n = x.shape[0]

@@ -144,6 +144,13 @@ def layer_norm(w: Writer, node: Node) -> Tensor:
     return w.op("LayerNormalization", *node.inputs, gain, epsilon=float(node.attrs["epsilon"]))
 
 
+@emits(ops.rms_norm)
+def rms_norm(w: Writer, node: Node) -> Tensor:
+    (x,) = node.inputs
+    mean = w.op("ReduceMean", w.op("Mul", x, x), ints(x.rank - 1))
+    return w.op("Div", x, w.op("Sqrt", w.op("Add", mean, like(x, node.attrs["epsilon"]))))
+
+
 @emits(ops.batch_norm)
 def batch_norm(w: Writer, node: Node) -> Tensor:
     (x, *statistics), axis, epsilon = node.inputs, node.attrs["axis"], node.attrs["epsilon"]
