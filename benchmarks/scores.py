@@ -28,6 +28,17 @@ def worst_sqnr_db(expected: Sequence[ArrayLike], actual: Sequence[ArrayLike]) ->
     return min(sqnr_db(*pair) for pair in zip(expected, actual, strict=True))
 
 
+def kl_divergence(expected: NDArray[Any], actual: NDArray[Any]) -> float:
+    """Of two sets of logits: the mean over tokens, in nats."""
+
+    def log_softmax(logits: NDArray[Any]) -> NDArray[Any]:
+        shifted = (logits - logits.max(-1, keepdims=True)).astype(np.float64)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+    p, q = log_softmax(expected), log_softmax(actual)
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
 def percent_in_class(logits: NDArray[Any], classes: ArrayLike) -> float:
     return 100 * float(np.mean(logits.argmax(-1) == classes))
 

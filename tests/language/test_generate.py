@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import relayq
+from benchmarks import scores
 from relayq.language import decoder
 from relayq.language.generation import Session
 from relayq.language.sampling import Sampler
 from relayq.passes.decoding import hoist, kl_divergence, with_last_logits
 from relayq.passes.lowering import ComputeUsedRows
 from relayq.passes.quantization.attributes import BOUNDS
-from support import language
 from support.language import CONTEXT, END, START, WORDS, tiny
 
 PROMPT = [5, 80, 17, 200]
@@ -196,7 +196,7 @@ def test_quantizing_estimates_the_kl_divergence(has_data, tmp_path):
     model = relayq.build(relayq.load(tmp_path / "tiny.rq"))
     assert [x.name for x in model.outputs] == ["logits", "k", "v"]
     assert "float32" not in {row.precision for row in relayq.layers(qmod)}
-    found = language.kl_divergence(built()(ids[:8, 0]), model(ids[:8, 0]))
+    found = scores.kl_divergence(built()(ids[:8, 0]), model(ids[:8, 0]))
     [(name, estimate)] = relayq.accuracy(qmod).items()
     assert name == "logits"
     assert found / 2 < kl_divergence(estimate) < 2 * found < 0.01
@@ -209,7 +209,7 @@ def test_a_profile_and_a_metric_serve_a_language_model():
     assert {sample.inputs[1].size for sample in profile.samples.values()} == {0}
 
     def metric(model):
-        return -language.kl_divergence(built()(ids[0]), model(ids[0]))
+        return -scores.kl_divergence(built()(ids[0]), model(ids[0]))
 
     qmod = relayq.quantize(tiny(), profile=profile, metric=metric, max_drop=0.01)
     assert -0.01 < metric(relayq.build(qmod)) < 0

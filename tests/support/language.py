@@ -90,9 +90,3 @@ def save_tiny_llama(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), **special)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
-
-
-def kl_divergence(expected, actual):
-    """The mean over tokens, in nats."""
-    p, q = (x - np.logaddexp.reduce(x.astype(float), -1, keepdims=True) for x in (expected, actual))
-    return float((np.exp(p) * (p - q)).sum(-1).mean())

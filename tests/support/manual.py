@@ -64,6 +64,12 @@ NEEDS = {
     "cuda.md": Needs("images = image", environment={"NUMBA_ENABLE_CUDASIM": "1"}, is_slow=True),
     "contributing.md": Needs(is_slow=True),
     "files.md": Needs(programs=("dot",)),
+    "language.md": Needs(
+        # A folder of this name stands in for the hub's.
+        "import support.language as s; s.save_tiny_llama('HuggingFaceTB/SmolLM2-135M-Instruct')",
+        packages=("torch", "onnxscript", "transformers"),
+        is_slow=True,
+    ),
     "mxnet.md": Needs(
         """
 import mxnet
