@@ -65,7 +65,7 @@ def test_other_models_are_refused(cli, digits):
 
 def test_calibration_text_gives_one_file_however_it_was_saved(cli):
     save()
-    text = "Some words, and a café.\nThen another line.\n" * 8
+    text = "".join(f"Line {n} has words, and a café.\n" for n in range(12))
     Path("clean.txt").write_text(text, "utf-8")
     Path("notepad.TXT").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     Path("short.txt").write_text("Hi")
