@@ -65,7 +65,9 @@ def speed_rows(
     for generate in runtimes.values():
         list(generate(ids[:_SHORT], 2))
     seen = np.array([[times_ms(each, ids) for each in runtimes.values()] for _ in range(rounds)])
-    results = [[Result({threads: list(x)}) for x in by_figure] for by_figure in seen.transpose(1, 2, 0)]
+    results = [
+        [Result({threads: list(x)}) for x in by_figure] for by_figure in seen.transpose(1, 2, 0)
+    ]
     for name, own in zip(runtimes, results, strict=True):
         cells = [str(threads), name]
         for result, ours in zip(own, results[0], strict=True):
@@ -96,7 +98,10 @@ def main() -> None:
     source = zoo.folder() / f"{Path(args.name).name}.name"  # what the kept files are keyed by
     source.write_text(args.name, "utf-8")
     qmod = kept_quantized(
-        source, [], lambda: relayq.quantize(*relayq.frontend.from_transformers(args.name)), args.reuse
+        source,
+        [],
+        lambda: relayq.quantize(*relayq.frontend.from_transformers(args.name)),
+        args.reuse,
     )
     files = {OURS: source.with_suffix(".rq")}
     relayq.save(qmod, files[OURS])

@@ -30,7 +30,8 @@ def with_distribution(function: Function) -> Function:
     rows = _last(logits, dims.minimum(logits.shape[1], _JUDGED_TOKENS))
     roots = ops.sqrt(ops.softmax(rows, axis=2))
     judged = ops.reshape(roots, shape=(rows.shape[0], dims.product(rows.shape[1:])))
-    outputs, names = (*function.outputs, judged), (*function.output_names, DISTRIBUTION)
+    outputs = (*function.outputs, judged.replace(name=DISTRIBUTION))
+    names = (*function.output_names, DISTRIBUTION)
     return Function(function.params, outputs, names, function.conditions)
 
 

@@ -101,6 +101,13 @@ def gating_layers(function: Function) -> list[Node]:
     return [layer for layer in layers if layer in steering and is_one_row(layer)]
 
 
+def last_layers(tensors: Sequence[Node]) -> list[Node]:
+    """Those with weights that the tensors come from, with no other in between."""
+    layers = list(filter(has_rows, walk(tensors)))
+    earlier = set(walk(layer.inputs[0] for layer in layers))
+    return [layer for layer in layers if layer not in earlier]
+
+
 def never_varied(arrays: Sequence[Array]) -> bool:
     return len(arrays) > 1 and all(np.array_equal(array, arrays[0]) for array in arrays)
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from relayq import ops
 from relayq.errors import Error, PerformanceWarning, warn
 from relayq.ir import IRModule, Node, symbol
-from relayq.ops.formats import FLOAT32, STATIC_UINT8, Format
+from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
 from relayq.passes.batching import find_batch
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.annotation.rules import Ladders
@@ -29,6 +29,7 @@ from relayq.passes.quantization.recipe import (
     Recipe,
 )
 from relayq.passes.quantization.traits import is_depthwise
+from relayq.runtime.language import language_of
 from relayq.tuning import costs
 from relayq.tuning.building import Builder
 from relayq.tuning.checking import Checker
@@ -41,7 +42,7 @@ from relayq.tuning.constants import (
     RUINED_DB,
 )
 from relayq.tuning.diagnosis import report_ruin, report_unmeasured
-from relayq.tuning.evidence import gating_layers, unseen_tensors, weigh
+from relayq.tuning.evidence import gating_layers, last_layers, unseen_tensors, weigh
 from relayq.tuning.fallback import with_bounds
 from relayq.tuning.goals import Goal, SqnrGoal, Verdict
 from relayq.tuning.methods.balancing import best_balances, rescaled_statistics
@@ -53,6 +54,7 @@ from relayq.tuning.twins import Site, Step, Stored, Twins
 
 _UNSEEN = "Calibration did not show the range of its input."
 _NO_DATA = "There was no calibration data."
+_ONE_ROW = "Generating gives it one row, so int16 takes no longer than fetching its weights."
 # A layer is named as a cause of ruin if it makes this share of the noise.
 _GUILTY_SHARE = 1 / 12
 
@@ -94,7 +96,7 @@ class _Tuner:
         self._config, self._advance, self._sizes = config, advance, profile.sizes
         self._evidence = weigh(profile, mod.main, config)
         self._ladders = Ladders(mod.main, config)
-        self._plain = mod
+        self._plain, self._generates = mod, language_of(mod) is not None
         self._checker = Checker(mod, self._evidence, config)
         self._goal = metric or self._sqnr_goal()
         mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})
@@ -152,6 +154,12 @@ class _Tuner:
         unseen = unseen_tensors(self._evidence, function)
         blind = [x for x in function.nodes if is_layer(x) and x.inputs[0] in unseen]
         recipe = _at_run_time(recipe, self._ladders, blind + gating_layers(function), _UNSEEN)
+        if self._generates and config.allows_rows:
+            heads = map(choice_name, last_layers(self._checker.judged))
+            wide = {
+                name: STATIC_INT16 for name in heads if STATIC_INT16 in self._ladders.rungs[name]
+            }
+            recipe = recipe.with_inputs(wide, _ONE_ROW)
         return recipe.with_method(BIAS_CORRECTION, recipe.layers if config.bias_correction else ())
 
     def _with_methods(self, recipe: Recipe) -> Trial:
@@ -265,7 +273,8 @@ class _Tuner:
 
         def cost(site: Site, input: Format) -> float:
             price = costs.tensor_cost if isinstance(site, Stored) else costs.layer_cost
-            return price(sites[site], input, self._sizes)
+            # Generating reads all the weights for each single token.
+            return price(sites[site], input, {} if self._generates else self._sizes)
 
         units = self._units(twins, {site: self._ladder(site, start.recipe) for site in sites})
         found = Search(units, cost, attempt, goal, checks).run(start)

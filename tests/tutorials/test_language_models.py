@@ -28,6 +28,8 @@ def test_whisper_gives_the_float_models_words(tmp_path):
         file.setparams((1, 2, 16000, 0, "NONE", ""))
         file.writeframes(speech.astype("<i2").tobytes())
     printed = run_python("tutorials/transcribe.py", tmp_path / "speech.wav")
-    in_float, in_int8 = (re.findall(r"[\w']+", line.lower())[1:] for line in printed.split("\n")[:4:2])
+    in_float, in_int8 = (
+        re.findall(r"[\w']+", line.lower())[1:] for line in printed.split("\n")[:4:2]
+    )
     assert in_int8 == in_float
     assert len(in_float) > 15
