@@ -41,7 +41,7 @@ _PARTS = 8
 
 
 class Unit(NamedTuple):
-    """Layers that climb their ladders together: one, or some neighbours in a large model."""
+    """Layers that climb their ladders together: one, or several in a large model."""
 
     steps: tuple[Step, ...]  # the format of each, from now to the most precise
     noises: tuple[Array, ...] = ()  # of each step, as `Noise.ratios`
@@ -53,8 +53,12 @@ def sensitivities(
     checker: Checker,
     sizes: Mapping[str, int],
     advance: Callable[[float], object],
+    by_kind: bool = False,
 ) -> list[Unit]:
-    """Each ladder starts at its site's present format. `advance` is told the share that is done."""
+    """Each ladder starts at its site's present format. `advance` is told the share that is done.
+
+    In a stack of equal blocks, a layer is more like those of its kind than like its neighbours.
+    """
     function, names = twins.function, list(ladders)
     runs = sum(each.is_integer for name in names for each in ladders[name])
     # A run starts halfway through the graph on average, and has some layers twice.
@@ -62,13 +66,25 @@ def sensitivities(
     affordable = SENSITIVITY_WORK / each / max(runs, 1)
     count = int(np.clip(affordable, FEWEST_SENSITIVITY_SAMPLES, MOST_SENSITIVITY_SAMPLES))
     together = max(math.ceil(count / affordable), math.ceil(len(names) / MOST_UNITS), 1)
-    units = [_unit(names[n : n + together], ladders) for n in range(0, len(names), together)]
+    kinds = _kinds(twins.sites(), names) if by_kind else [names]
+    runs_of_sites = (
+        kind[n : n + together] for kind in kinds for n in range(0, len(kind), together)
+    )
+    units = [_unit(some, ladders) for some in runs_of_sites]
     measured, step = [], max(math.ceil(len(units) / _PARTS), 1)
     for start in range(0, len(units), step):
         part = units[start : start + step]
         measured += _measured(function, part, twins, checker, checker.samples[:count])
         advance(len(part) / len(units))
     return measured
+
+
+def _kinds(nodes: Mapping[Site, Sequence[Node]], names: Sequence[Site]) -> list[list[Site]]:
+    alike: dict[object, list[Site]] = {}
+    for name in names:
+        node = nodes[name][0]
+        alike.setdefault((node.op, *(x.type for x in node.inputs)), []).append(name)
+    return list(alike.values())
 
 
 def _unit(names: Sequence[Site], ladders: Mapping[Site, Sequence[Format]]) -> Unit:

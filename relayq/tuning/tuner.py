@@ -302,7 +302,7 @@ class _Tuner:
         def advance(share: float) -> None:
             self._advance(0.4 * share)
 
-        return sensitivities(twins, ladders, self._checker, self._sizes, advance)
+        return sensitivities(twins, ladders, self._checker, self._sizes, advance, self._generates)
 
     def _warn_if_slow(self, start: Trial, found: Trial) -> None:
         before, after = (self._integer_macs(trial.recipe) for trial in (start, found))
