@@ -37,7 +37,10 @@ class Dense(Kernel):
         width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
         ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        has_one_row = all(size == 1 for size in data.shape[1:-1])
+        # A sequence of any length may be a decoder's, which mostly gets one token.
+        is_sequence = self.anchor.op in (ops.dense, qnn.dense)
+        lengths = (size for size in data.shape[1:-1] if isinstance(size, int) or not is_sequence)
+        has_one_row = all(size == 1 for size in lengths)
         layer = Layer(
             panels, self._depth_bytes, columns, zero_point, self.is_dynamic, has_one_row=has_one_row
         )

@@ -32,7 +32,7 @@ class Layer(NamedTuple):
     is_dynamic: bool  # then rows have zero points of their own, which the epilogue takes off
     groups: int = 1
     is_windowed: bool = False
-    has_one_row: bool = False  # to a sample
+    has_one_row: bool = False  # to a sample, at least often
 
 
 class Packed(NamedTuple):
