@@ -25,7 +25,7 @@ from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant, Simplify
-from relayq.runtime.language import encoder_inputs, language_of
+from relayq.runtime.language import language_of, takes_only_text
 from relayq.runtime.state import with_state
 from relayq.tuning.diagnosis import check_data
 from relayq.tuning.distribute import observe_on
@@ -114,7 +114,7 @@ class _Data:
             return self._tuned(mod, config, metric)
         has_none = self._dataset is None and self._profile is None
         data = self
-        if has_none and _can_write_its_data(mod) and config.calibrate_mode != "global_scale":
+        if has_none and takes_only_text(mod) and config.calibrate_mode != "global_scale":
             data = _Data(written_by(mod, language), None)
         return data._tuned(_judged(mod), config, metric).map_main(without_distribution)
 
@@ -157,7 +157,7 @@ def quantize(
             raise Error("a budget needs the float model, but this one was imported quantized")
         result = with_state(BindParams(params)(mod), state)
     else:
-        if not _can_write_its_data(mod):
+        if not takes_only_text(mod):
             data.require_for(config)
         weights = _borrowing(params)
         mod = with_state(_simplified(mod, weights), state)
@@ -201,11 +201,6 @@ def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
 def _judged(mod: IRModule) -> IRModule:
     """A language model is judged by its distribution over tokens, not by its logits or cache."""
     return mod.map_main(with_distribution) if language_of(mod) else mod
-
-
-def _can_write_its_data(mod: IRModule) -> bool:
-    language = language_of(mod)
-    return language is not None and not encoder_inputs(mod, language)
 
 
 def _with_options(mod: IRModule, config: QConfig) -> IRModule:

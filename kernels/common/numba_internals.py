@@ -5,7 +5,7 @@ Numba is slow to import, so each function imports what it needs.
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 
 def lower_cfunc(function: Callable[..., Any], signature: Any) -> tuple[str, str]:
@@ -21,7 +21,7 @@ def lower_cfunc(function: Callable[..., Any], signature: Any) -> tuple[str, str]
         return Compiler(typing, target, library, *others)
 
     types = signature.args, signature.return_type
-    cfunc: Any = CFunc(function, types, {}, {"error_model": "numpy"}, pipeline)
+    cfunc: Any = CFunc(function, types, {}, {"error_model": "numpy"}, cast(Any, pipeline))
     with global_compiler_lock:
         # `compile` would go on to make machine code for the processor that Numba has in mind.
         # That doubles the time, and LLVM aborts the process if that processor is an older one.

@@ -12,11 +12,11 @@ from relayq.cli.output import tell
 from relayq.data.preprocessing import CHANNEL_ORDERS, IMAGE_LAYOUTS, IMAGE_MODES, ImageOptions
 from relayq.data.processor_config import config_beside
 from relayq.errors import Error, suggest
-from relayq.ir import Array, IRModule
+from relayq.ir import IRModule
 from relayq.language import Tokenizer
-from relayq.language.passages import cut_from
+from relayq.language.passages import Feed, from_text
 from relayq.runtime.files import read_text
-from relayq.runtime.language import encoder_inputs, language_of
+from relayq.runtime.language import language_of, takes_only_text
 
 _IMAGE_OPTIONS = [field.name for field in dataclasses.fields(ImageOptions)]
 
@@ -87,16 +87,17 @@ def load(args: argparse.Namespace, mod: IRModule, *, minibatch: int | None) -> d
     return dataset
 
 
-def passages(args: argparse.Namespace, mod: IRModule) -> list[Array] | None:
-    """None unless `--data` is .txt files, for a model that continues text."""
+def passages(args: argparse.Namespace, mod: IRModule) -> list[Feed] | None:
+    """None unless `--data` is .txt files, for a model that takes only text."""
     language, paths = language_of(mod), args.data or ()
     is_text = paths and all(path.lower().endswith(".txt") for path in paths)
-    if not (is_text and language) or encoder_inputs(mod, language):
+    if not (is_text and language and takes_only_text(mod)):
         return None
     tokenizer = Tokenizer(mod)
     text = "\n\n".join(read_text(path, "the calibration text").strip() for path in paths)
-    prefix = [token for token in tokenizer.encode("") if token in language.start]
-    return cut_from(tokenizer.encode(text, add_special_tokens=False), prefix, language)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    prefix = [token for token in tokenizer.encode("")[:1] if token in language.start]
+    return from_text(mod, language, ids, prefix)
 
 
 def _sources(entries: list[str], inputs: list[str]) -> list[str] | dict[str, list[str]]:

@@ -60,5 +60,7 @@ class Decoder:
 
     @functools.cached_property
     def _fallback(self) -> Decoder:
-        mod, *others = self._recipe
-        return Decoder(IRModule({"main": mod.attrs[FALLBACK]}, {STATE: mod.attrs[STATE]}), *others)
+        attrs = self._recipe[0].attrs
+        return Decoder(
+            IRModule({"main": attrs[FALLBACK]}, {STATE: attrs[STATE]}), *self._recipe[1:]
+        )

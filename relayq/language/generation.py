@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import Error, listed
-from relayq.ir import Array, fixed
+from relayq.ir import Array
 from relayq.language.decoder import Decoder, Reader
 from relayq.language.sampling import Sampler, apply_rules, require_count
 from relayq.model import Model
-from relayq.runtime.language import LOGITS, encoder_inputs, language_of
+from relayq.runtime.language import encoder_inputs, language_of, words_of
 
 _decoders: weakref.WeakKeyDictionary[Model, Decoder] = weakref.WeakKeyDictionary()
 
@@ -59,7 +59,7 @@ class Session:
             raise Error(f"encoder_inputs must be a dict with an array for {listed(self._needs)}")
         if self._inputs and not self._needs:
             raise Error("the model has no encoder, so it takes no encoder_inputs")
-        (self._words,) = fixed(mod.main.outputs[mod.main.output_names.index(LOGITS)].shape[-1:])
+        self._words = words_of(mod)
         self._read: Reader | None = None
         self._cached: list[int] = []
 

@@ -37,7 +37,7 @@ class Sampler:
         for name, value, least in ("top_k", self.top_k, 1), ("seed", self.seed, 0):
             if value is not None:
                 require_count(name, value, least)
-        self._random = np.random.default_rng(self.seed)
+        self._random: np.random.Generator = np.random.default_rng(self.seed)
 
     def __call__(self, logits: Array) -> int:
         best = int(logits.argmax())  # which is a NaN, if there is one

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from relayq.ir import Array, IRModule
+from relayq.ir import Array, IRModule, fixed
 from relayq.ir.function import STATE
 
 LANGUAGE, VOCABULARY = "language", "vocabulary"  # the module's attributes
 LOGITS = "logits"  # the output, as (batch, tokens, vocabulary)
+TEXT = "input_ids"  # an encoder's input, if it reads text
 
 
 class Language(NamedTuple):
@@ -42,3 +43,13 @@ def language_of(mod: IRModule) -> Language | None:
 def encoder_inputs(mod: IRModule, language: Language) -> list[str]:
     others = {language.ids, *(cache for _, cache in mod.attrs[STATE])}
     return [param.label for param in mod.main.params if param.label not in others]
+
+
+def takes_only_text(mod: IRModule) -> bool:
+    language = language_of(mod)
+    return language is not None and encoder_inputs(mod, language) in ([], [TEXT])
+
+
+def words_of(mod: IRModule) -> int:
+    """The size of the vocabulary."""
+    return fixed(mod.main.outputs[mod.main.output_names.index(LOGITS)].shape[-1:])[0]

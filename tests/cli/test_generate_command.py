@@ -30,7 +30,7 @@ def test_a_prompt_goes_through_the_chat_template(cli):
     tokens = answer(model, tokenizer.encode("<s>s:Be</s><s>u:Why?</s><s>a:"))
     assert cli(GENERATE, "tiny.rq", "Why?", "--system", "Be") == tokenizer.decode(tokens) + "\n"
     assert "cut off at --max-new-tokens" in cli.err
-    facts = cli.json(GENERATE, "tiny.rq", "Why?", "--raw")
+    facts = cli.json(GENERATE, "tiny.rq", "--raw", "Why?")
     assert facts["tokens"] == answer(model, tokenizer.encode("Why?")) != tokens
     assert (facts["text"], facts["finished"]) == (tokenizer.decode(facts["tokens"]), False)
 

@@ -79,8 +79,10 @@ def test_other_causal_models(name):
 @pytest.mark.slow
 def test_t5():
     settings = T5 | {"vocab_size": 64, "decoder_start_token_id": 1, "eos_token_id": 2}
-    net = make("T5", settings | {"initializer_factor": 3.0}, "AutoModelForSeq2SeqLM")
+    net = make("T5", settings | {"initializer_factor": 3.0}, kind := "AutoModelForSeq2SeqLM")
     assert_generates_alike(net, "cpu", input_ids=torch.arange(3, 43)[None])
+    qmod = relayq.quantize(*relayq.frontend.from_transformers(make("T5", settings, kind)))
+    assert relayq.accuracy(qmod)["logits"] > 25  # on text that it wrote
 
 
 @pytest.mark.slow

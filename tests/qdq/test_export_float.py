@@ -54,6 +54,7 @@ CASES = [
         {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_UPPER"},
     ),
     ("BatchNormalization", (IMAGE, normal(4), normal(4), normal(4), normal(4) ** 2), {}),
+    ("RMSNormalization", (IMAGE, normal(6)), {"opset": 23}),
     ("InstanceNormalization", (IMAGE, normal(4), normal(4)), {}),
     ("Slice", (IMAGE, [-1, 1], [-99, -1], [2, 3], [-2, 3]), {}),
     ("Slice", (IMAGE, [2], [4], [3], [-1]), {}),

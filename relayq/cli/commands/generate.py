@@ -19,17 +19,18 @@ from relayq.errors import Error
 from relayq.language.generation import Session
 from relayq.language.sampling import Sampler
 from relayq.report.text import printable
-from relayq.runtime.language import encoder_inputs, language_of
+from relayq.runtime.language import encoder_inputs, language_of, takes_only_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [PROMPT] [options]"
     add = parser.add_argument
     add("model", metavar="MODEL", help="a .rq file, or a hub name or a folder to run in float")
-    add("prompt", nargs="?", metavar="PROMPT", help="without it, each line of input is one")
+    # With nargs="?", Python 3.11 would refuse a prompt that follows an option.
+    add("prompt", metavar="PROMPT", help="without it, each line of input is one").required = False
     add("--system", metavar="TEXT", help="the system message of a chat model")
     add("--raw", action="store_true", help="continue the text, without the chat template")
-    count = {"type": values.positive, "metavar": "N"}
+    count: dict[str, Any] = {"type": values.positive, "metavar": "N"}
     add("--max-new-tokens", **count, default=512, help="in each answer (default: 512)")
     add("--temperature", type=float, default=0, metavar="T", help="default: 0, the likeliest token")
     add("--top-k", **count, help="sample among the N likeliest tokens")
@@ -74,7 +75,7 @@ class _Conversation:
         mod = models.read(args.model)
         language = language_of(mod)
         self._sources = encoder_inputs(mod, language) if language else []
-        if self._sources not in ([], ["input_ids"]):
+        if self._sources and not takes_only_text(mod):
             raise Error(
                 f"the model's encoder takes {self._sources[0]!r}, which is not text; pass that to "
                 "relayq.generate, in Python"

@@ -41,8 +41,11 @@ def encoder_examples(model: Any, tokenizer: Any, *, is_padded: bool) -> dict[str
         shape = [config.num_mel_bins, 2 * config.max_source_positions]
     elif name == "pixel_values":
         config = getattr(config, "encoder", config)
-        size = getattr(config, "image_size", None) or _SIDE
-        shape = [getattr(config, "num_channels", 3), *([size] * 2 if type(size) is int else size)]
+        size: Any = getattr(config, "image_size", None) or _SIDE
+        shape = [
+            getattr(config, "num_channels", 3),
+            *([size] * 2 if isinstance(size, int) else size),
+        ]
     else:
         raise Error(
             f"from_transformers has no example of the input {name!r} of {type(model).__name__}; "
