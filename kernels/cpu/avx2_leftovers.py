@@ -22,10 +22,11 @@ from relayq.kernels.cpu.avx2 import avx2, byte_pairs, widened
 from relayq.kernels.cpu.builder import DOT_BYTES, Builder
 from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed, Tile
 from relayq.kernels.cpu.routes import Run
-from relayq.ops.bounds import SHORT_SUM_WEIGHT
 from relayq.runtime.program import round_up
 from relayq.runtime.views import ConstantPool
 
+# Weights of one sign may add up to this, for their products with any uint8 codes to fit int16.
+_SHORT_SUM_WEIGHT = 128
 if TYPE_CHECKING:
     from relayq.kernels.cpu.isa import Isa
 
@@ -177,14 +178,14 @@ def _excess(panels: Array, chain: int) -> tuple[Array, Array]:
     for sign, keep in ((1, np.maximum), (-1, np.minimum)):
         sums = keep(low, 0) + keep(high, 0)
         sums = functools.reduce(np.add, (sums[:, link::chain] for link in range(chain))) * sign
-        found = np.flatnonzero(sums > SHORT_SUM_WEIGHT)
+        found = np.flatnonzero(sums > _SHORT_SUM_WEIGHT)
         panel, group, pair = np.unravel_index(found, sums.shape)
         firsts = (panel * steps + 1 + group * chain) * step_bytes + 2 * pair
-        excess = sums.ravel()[found] - SHORT_SUM_WEIGHT
+        excess = sums.ravel()[found] - _SHORT_SUM_WEIGHT
         sizes = weights.ravel()[firsts[:, None] + members].astype(np.int16) * sign
         while len(excess):
             largest = np.arange(len(excess)), sizes.argmax(1)
-            cut = np.minimum(np.minimum(excess, sizes[largest]), SHORT_SUM_WEIGHT // 2)
+            cut = np.minimum(np.minimum(excess, sizes[largest]), _SHORT_SUM_WEIGHT // 2)
             places.append(firsts + members[largest[1]])
             cuts.append(cut * sign)
             sizes[largest] -= cut

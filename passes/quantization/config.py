@@ -50,7 +50,6 @@ class QConfig:
     max_drop: float | None = None
     bias_correction: bool = True
     error_feedback: bool = True
-    headroom: bool = False
     smooth: bool = True
     equalize: bool = True
     row_scales: bool = True

@@ -11,10 +11,9 @@ from relayq.ops.formats import FORMATS, Format
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.config import QConfig
 
-# Each but the last is also the option that allows it.
-SMOOTH, EQUALIZE, HEADROOM = "smooth", "equalize", "headroom"
+# Each is also the option that allows it.
+SMOOTH, EQUALIZE = "smooth", "equalize"
 BIAS_CORRECTION, ERROR_FEEDBACK = "bias_correction", "error_feedback"
-PAIR_HEADROOM = "headroom for pairs"
 
 
 class Choice(NamedTuple):

@@ -4,8 +4,6 @@ import numpy as np
 
 from relayq.ir import Array
 
-# Weights of one sign may add up to this, for their products with any uint8 codes to fit int16.
-SHORT_SUM_WEIGHT = 128
 INT32_MAX = 2**31 - 1
 
 

@@ -10,8 +10,6 @@ MARGIN_DB = 1.0
 FLOAT32_DB = 144.0
 # Outputs move by this much when a layer's rounding merely falls another way.
 CHANCE_DB = 1.0
-# Headroom makes only some processors faster, so it may cost no more than this.
-HEADROOM_DB = 0.5
 # With this much to spare, a method that takes time to fit, or to run, is not worth trying.
 AMPLE_DB = 9.0
 # A column or a sample may be this much worse than the goal for the whole.

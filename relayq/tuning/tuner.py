@@ -9,16 +9,14 @@ from tqdm import tqdm
 
 from relayq import ops
 from relayq.errors import Error, PerformanceWarning, warn
-from relayq.ir import IRModule, Node, symbol
+from relayq.ir import IRModule, Node
 from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
-from relayq.passes.batching import find_batch
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.annotation.rules import Ladders
 from relayq.passes.quantization.attributes import ACCURACY, SIZES
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes, node_macs
 from relayq.passes.quantization.methods.balancing import Balance, Group, equalizable, smoothable
-from relayq.passes.quantization.methods.headroom import WORDS, gains_by_headroom
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.sharing import sharing_weights
 from relayq.passes.quantization.recipe import (
@@ -37,7 +35,6 @@ from relayq.tuning.constants import (
     AMPLE_DB,
     CHANCE_DB,
     DEFAULT_DB,
-    HEADROOM_DB,
     LEAST_INTEGER_SHARE,
     RUINED_DB,
 )
@@ -118,9 +115,6 @@ class _Tuner:
                 self._goal = self._sqnr_goal(has_int16=True)
                 trial = trial._replace(verdict=self._goal(trial.calibrated, trial.noise))
             trial = self._searched(trial)
-        is_plain = config.per_channel and config.nbit_weight == 8
-        if config.adaptive and config.headroom and is_plain and trial.verdict.is_met:
-            trial = self._with_headroom(trial)
         if config.calibrate_mode == "auto" and config.bias_correction and not config.metric:
             trial = self._recentred(trial)
         self._report(trial)
@@ -208,23 +202,6 @@ class _Tuner:
                 trial, builder = applied(free)
         self._builder = builder
         return trial
-
-    def _with_headroom(self, start: Trial) -> Trial:
-        # How the data was batched must not decide it.
-        batch = find_batch(self._plain.main).size
-        sizes = {name: 1 if symbol(name) == batch else size for name, size in self._sizes.items()}
-        names = [
-            name
-            for name, choice in start.recipe.layers.items()
-            if choice.input.dtype == "uint8" and name not in self._sharing
-            if all(gains_by_headroom(node, sizes) for node in self._nodes[name])
-        ]
-        for method in WORDS if names else ():
-            trial = self._checked(start.recipe.with_method(method, names), self._builder)
-            is_close = trial.noise.sqnr_db >= start.noise.sqnr_db - HEADROOM_DB
-            if is_close and (verdict := self._goal(trial.calibrated, trial.noise)).is_met:
-                return trial._replace(verdict=verdict)
-        return start
 
     def _recentred(self, trial: Trial) -> Trial:
         mod, checker = trial.calibrated, self._checker

@@ -15,7 +15,6 @@ from relayq.passes.quantization.annotation.regions import Regions
 from relayq.passes.quantization.annotation.selection import skipped_nodes
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import bodies, channel_axis, choice_name, is_layer
-from relayq.passes.quantization.methods.headroom import WORDS, with_headroom
 from relayq.passes.quantization.profiling.profile import tensor_keys
 from relayq.passes.quantization.recipe import Recipe, with_choices
 from relayq.passes.quantization.traits import is_float32
@@ -72,7 +71,6 @@ class Plan:
             for node, each in chosen.items()
             if is_layer(node) and node not in self.skipped and node.op is not ops.attention
         }
-        self._words = {name: n for method, n in WORDS.items() for name in recipe.using(method)}
         keys = tensor_keys(function) if recipe.unrounded and not is_body else {}
         floats = {node for node, key in keys.items() if key in recipe.unrounded}
         self.regions = Regions(function, self.layers, floats, lambda x: self._rule(x) is not None)
@@ -153,6 +151,4 @@ class Plan:
                 x, scales.wide_grid((0, config.global_scale), limit, config)
             )
         scale = scales.weight_scales(x.value, config, config.per_channel or need is Need.TABLE)
-        if reader in self.layers and (words := self._words.get(choice_name(reader))):
-            scale = with_headroom(scale, x.value, words)
         return markers.mark_weights(x, scale, scales.weight_limit(config))
