@@ -29,7 +29,8 @@ _UNCROPPED_SIZE = 384
 
 def config_beside(model: PathLike) -> Path | None:
     """A repository on the hub keeps its ONNX files in a folder of that name, below the file."""
-    folder = Path(os.path.abspath(as_path(model))).parent
+    path = Path(os.path.abspath(as_path(model)))
+    folder = path if path.is_dir() else path.parent
     paths = [folder / _NAME, *[folder.parent / _NAME] * (folder.name == "onnx")]
     return next(filter(os.path.isfile, paths), None)
 

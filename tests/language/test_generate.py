@@ -13,6 +13,7 @@ from relayq.language.sampling import Sampler
 from relayq.passes.decoding import hoist, kl_divergence, with_last_logits
 from relayq.passes.lowering import ComputeUsedRows
 from relayq.passes.quantization.attributes import BOUNDS
+from relayq.tuning import sensitivity
 from support.language import CONTEXT, END, START, WORDS, tiny
 
 PROMPT = [5, 80, 17, 200]
@@ -195,12 +196,23 @@ def test_quantizing_estimates_the_kl_divergence(has_data, tmp_path):
     relayq.save(qmod, tmp_path / "tiny.rq")
     model = relayq.build(relayq.load(tmp_path / "tiny.rq"))
     assert [x.name for x in model.outputs] == ["logits", "k", "v"]
-    assert "float32" not in {row.precision for row in relayq.layers(qmod)}
+    weighted = [row.precision for row in relayq.layers(qmod) if row.weight_bits]
+    assert weighted == ["int8", "int8", "int8", "int16"]
     found = scores.kl_divergence(built()(ids[:8, 0]), model(ids[:8, 0]))
     [(name, estimate)] = relayq.accuracy(qmod).items()
     assert name == "logits"
     assert found / 2 < kl_divergence(estimate) < 2 * found < 0.01
     assert generated(model, count=3) == greedy(model, PROMPT, 3)
+
+
+@pytest.mark.filterwarnings("ignore::relayq.PerformanceWarning")
+def test_the_search_moves_layers_of_one_kind_together(monkeypatch):
+    units, unit = [], sensitivity._unit
+    monkeypatch.setattr(sensitivity, "MOST_UNITS", 1)
+    monkeypatch.setattr(sensitivity, "_unit", lambda *a: units.append(a[0]) or unit(*a))
+    ids = np.random.default_rng(0).integers(WORDS, size=(8, 1, 16))
+    relayq.quantize(tiny(), dataset=list(ids), min_sqnr_db=50)
+    assert sorted(map(len, units)) == [1, 1, 1, 3]  # two tables, the last layer, and the others
 
 
 def test_a_profile_and_a_metric_serve_a_language_model():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.runtime.language import LANGUAGE
 from support import sqnr_db
 from support.language import save_tiny_llama
 from support.torch_models import torch
@@ -21,7 +22,7 @@ DECODER = COMMON | ENDS | BLOCK | {"num_hidden_layers": 1, "num_key_value_heads"
 GEMMA = DECODER | {"head_dim": 8, "tie_word_embeddings": False}
 CAUSAL = {
     "Llama": DECODER | {"tie_word_embeddings": True, "num_hidden_layers": 2},
-    "GPT2": COMMON | ENDS | {"n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 40},
+    "GPT2": COMMON | {"n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 40},
     "Qwen2": DECODER,
     "Gemma": GEMMA,
     "Gemma2": GEMMA | {"sliding_window": 4, "num_hidden_layers": 2},
@@ -73,7 +74,9 @@ def test_a_causal_model_has_its_cache_as_state():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", list(CAUSAL)[1:])
 def test_other_causal_models(name):
-    assert_generates_alike(make(name, CAUSAL[name], attention="eager" if "2" in name else "sdpa"))
+    net = make(name, CAUSAL[name], attention="eager" if "2" in name else "sdpa")
+    model = assert_generates_alike(net)
+    assert max(model._recipe[0].attrs[LANGUAGE][2], default=0) < 64  # GPT-2's own is 50,256
 
 
 @pytest.mark.slow

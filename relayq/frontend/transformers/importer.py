@@ -54,7 +54,7 @@ def _language(model: Any, ids: str) -> Language:
     return Language(
         ids,
         next((length for length in lengths if length and length > 0), None),
-        start,
+        [token for token in start if 0 <= token < config.vocab_size],
         _tokens(settings.eos_token_id),
         _tokens(settings.suppress_tokens),
         _tokens(settings.begin_suppress_tokens),
