@@ -108,6 +108,7 @@ def compile_with_openvino(path):
     """The compiled model, and the precision in which each of its layers runs."""
     sys.modules["openvino_telemetry"] = None  # it reports usage otherwise
     options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    options["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0  # with VNNI, it rounds float inputs once more
     model = pytest.importorskip("openvino").Core().compile_model(str(path), "CPU", options)
     facts = [op.get_rt_info() for op in model.get_runtime_model().get_ops()]
     layers = [fact for fact in facts if fact["layerType"].astype(str) in _LAYERS]
