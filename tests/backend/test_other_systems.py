@@ -105,7 +105,7 @@ def test_llvms_linker_takes_the_objects_for_apple_silicon(on_macos):
 def test_objects_for_windows_are_elf_with_its_calling_convention():
     images, text = compiled_on(WINDOWS, Isa(("sse2",)))
     assert all(map(elf.is_for_x86, images))
-    for saved in r"pushq\s+%rsi", r"movaps\s+%xmm6, .*\(%r[sb]p\)":  # only on Windows
+    for saved in r"pushq\s+%rsi", r"mov(aps|dqa)\s+%xmm15, .*\(%r[sb]p\)":  # only on Windows
         assert re.search(saved, text)
     assert {"powf"} <= undefined_in_elf(images) <= {*C_LIBRARY, "__chkstk"}
 
