@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 
 
 class Error(Exception):
@@ -23,6 +24,11 @@ def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith("relayq."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def require_extra(user: str, extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise Error(f"{user} needs {' and '.join(missing)}: pip install 'relayq[{extra}]'")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -25,10 +25,11 @@ from relayq.kernels.cpu.routes import Run
 from relayq.runtime.program import round_up
 from relayq.runtime.views import ConstantPool
 
-# Weights of one sign may add up to this, for their products with any uint8 codes to fit int16.
-_SHORT_SUM_WEIGHT = 128
 if TYPE_CHECKING:
     from relayq.kernels.cpu.isa import Isa
+
+# Weights of one sign may add up to this, for their products with any uint8 codes to fit int16.
+_SHORT_SUM_WEIGHT = 128
 
 # The time of a step, by the length of its chain, against that of an extra step.
 _STEP_COSTS = {1: 1.1, 2: 0.9}

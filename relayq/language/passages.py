@@ -66,7 +66,9 @@ def _write(read: Reader, language: Language, noise: Array) -> Array:
     endless = language._replace(suppressed=[*language.suppressed, *language.end])
     for end in tqdm(range(1, ids.shape[1]), "writing text", disable=None, leave=False):
         logits = read(ids[:, end - 1 : end])
-        for row in range(0, len(ids), 2 if end == len(start) else 1) if end >= len(start) else ():
+        if end < len(start):
+            continue
+        for row in range(0, len(ids), 2 if end == len(start) else 1):
             apply_rules(logits[row], endless, ids[row, :end].tolist(), is_first=False)
             ids[row, end] = sample(logits[row])
     return ids

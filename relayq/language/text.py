@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any
 
-from relayq.errors import Error
+from relayq.errors import Error, require_extra
 from relayq.ir import IRModule, require_module
 from relayq.model import Model
 from relayq.runtime.language import VOCABULARY, Vocabulary
 
 MAX_TOKENIZER_BYTES = 128 << 20
-_REQUIRED = ("tokenizers", "jinja2")
 
 
 class Tokenizer:
@@ -26,8 +24,7 @@ class Tokenizer:
                 "the model holds no tokenizer: import it with from_transformers, from files that "
                 "have one or with tokenizer=..."
             )
-        if missing := [name for name in _REQUIRED if find_spec(name) is None]:
-            raise Error(f"text needs {' and '.join(missing)}: pip install 'relayq[text]'")
+        require_extra("text", "text", "tokenizers", "jinja2")
         import tokenizers  # noqa: PLC0415 - an extra
 
         self._vocabulary = Vocabulary(*mod.attrs[VOCABULARY])

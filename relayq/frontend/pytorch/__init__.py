@@ -1,12 +1,9 @@
 """The PyTorch front end. PyTorch is loaded by the first call, not by this import."""
 
-from importlib.util import find_spec
 from typing import Any
 
-from relayq.errors import Error
+from relayq.errors import Error, require_extra
 from relayq.ir import Array, IRModule
-
-_REQUIRED = ("torch", "onnxscript")
 
 
 def from_pytorch(
@@ -24,8 +21,7 @@ def from_pytorch(
     A file is read as data. `allow_code` lets it run code, as a pickle does: use that only for a
     file that is refused without it, and that you trust.
     """
-    if missing := [name for name in _REQUIRED if find_spec(name) is None]:
-        raise Error(f"from_pytorch needs {' and '.join(missing)}: pip install 'relayq[pytorch]'")
+    require_extra("from_pytorch", "pytorch", "torch", "onnxscript")
     from relayq.frontend.pytorch import sources  # noqa: PLC0415 - it loads PyTorch
 
     if not sources.is_exported(module):

@@ -1,12 +1,9 @@
 """The Hugging Face front end. Its packages are loaded by the first call, not by this import."""
 
-from importlib.util import find_spec
 from typing import Any
 
-from relayq.errors import Error
+from relayq.errors import require_extra
 from relayq.ir import Array, IRModule
-
-_REQUIRED = ("transformers", "torch", "onnxscript")
 
 
 def from_transformers(model: Any, *, tokenizer: Any = None) -> tuple[IRModule, dict[str, Array]]:
@@ -15,9 +12,7 @@ def from_transformers(model: Any, *, tokenizer: Any = None) -> tuple[IRModule, d
     A model that generates text has its key-value cache as state. The module keeps `tokenizer`, or
     else the one that lies with the model's files. No code from those files runs.
     """
-    if missing := [name for name in _REQUIRED if find_spec(name) is None]:
-        needs = " and ".join(missing)
-        raise Error(f"from_transformers needs {needs}: pip install 'relayq[transformers]'")
+    require_extra("from_transformers", "transformers", "transformers", "torch", "onnxscript")
     from relayq.frontend.transformers.importer import import_model  # noqa: PLC0415 - slow to load
 
     return import_model(model, tokenizer)
