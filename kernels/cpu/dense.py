@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from relayq import ops
 from relayq.ir import Node, fixed
@@ -12,10 +15,12 @@ from relayq.kernels.cpu import blocking
 from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
+from relayq.kernels.cpu.int4 import RUNS
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.microkernel import Layer
+from relayq.kernels.cpu.microkernel import Layer, Microkernel
 from relayq.kernels.cpu.packing import for_input, pack_panels
-from relayq.ops import qnn
+from relayq.ops import int4, qnn
+from relayq.ops.formats import PRECISIONS
 from relayq.runtime.expressions import ceildiv, product
 
 
@@ -34,20 +39,23 @@ class Dense(Kernel):
         weights, zero_point = for_input(weights, data.dtype, zero_point, self.isa)
         columns, depth = weights.shape[:2]
         height, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
-        width, self._depth_bytes = vectors * self.isa.lanes, depth * weights.itemsize
-        ragged, spare = columns % width > 0, self._depth_bytes % DOT_BYTES
+        self._depth_bytes = depth * weights.itemsize
         panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        # A sequence of any length may be a decoder's, which mostly gets one token.
-        is_sequence = self.anchor.op in (ops.dense, qnn.dense)
-        lengths = (size for size in data.shape[1:-1] if isinstance(size, int) or not is_sequence)
-        has_one_row = all(size == 1 for size in lengths)
+        is_single = _has_one_row(self.anchor)
         layer = Layer(
-            panels, self._depth_bytes, columns, zero_point, self.is_dynamic, has_one_row=has_one_row
+            panels, self._depth_bytes, columns, zero_point, self.is_dynamic, has_one_row=is_single
         )
         microkernel = self.isa.microkernel(data.dtype)
-        code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
+        code = self._code(microkernel, height, vectors, self._depth_bytes % DOT_BYTES)
         self.code = code.fitted(layer)
         self._weights, self._arguments = self.code.microkernel.pack(layer, self.isa, self.constants)
+
+    def _code(
+        self, microkernel: Microkernel, height: int, vectors: int, spare: int = 0
+    ) -> GemmCode:
+        ragged = self.anchor.shape[-1] % (vectors * self.isa.lanes) != 0
+        code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
+        return replace(code, short_height=1) if _has_one_row(self.anchor) else code
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
@@ -59,6 +67,34 @@ class Dense(Kernel):
             grid, step = blocking.divide(self.code, self.isa, work, call.threads)
             panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, step)
             yield launch(self.code, grid.tasks, grid, panels, *operands, *more)
+
+
+class DenseInt4(Dense):
+    @staticmethod
+    def supports(anchor: Node) -> bool:
+        return int4.stays_packed(anchor)
+
+    @property
+    def description(self) -> str:
+        return f"dense {PRECISIONS[self.anchor.inputs[0].dtype]} by int4"
+
+    def prepare(self) -> None:
+        data, weights = self.anchor.inputs
+        columns, depth = fixed(weights.shape)
+        run = next(n for n in RUNS if depth % n == weights.attrs["group_size"] % n == 0)
+        microkernel = replace(self.isa.for_int4(data.dtype), run=run)
+        _, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
+        self.code = self._code(microkernel, microkernel.heights[vectors - 1], vectors)
+        width, zero_point = vectors * self.isa.lanes, self.anchor.attrs["zero_point"]
+        self._weights = self.constants.add(microkernel.panels(weights, width, zero_point, self.isa))
+        self._depth_bytes, self._arguments = depth * np.dtype(data.dtype).itemsize, ()
+
+
+def _has_one_row(layer: Node) -> bool:
+    """A sequence of any length may be a decoder's, which mostly gets one token."""
+    is_sequence = layer.op in (ops.dense, qnn.dense)
+    lengths = (n for n in layer.inputs[0].shape[1:-1] if isinstance(n, int) or not is_sequence)
+    return all(length == 1 for length in lengths)
 
 
 class MatMul(Kernel):

@@ -59,6 +59,7 @@ class GemmCode:
     windowed: bool = False
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
+    short_height: int = SHORT_TILE_ROWS
 
     def step_bytes(self, isa: Isa) -> int:
         """Of a panel's weights, for each word of the inputs."""
@@ -106,7 +107,7 @@ class _Gemm:
             panel = self._panel(index // self.panels.group_panels, index)
             # Between them, the tiles of a panel fetch the one after it.
             self._look_ahead(panel.address, self.panels.panel_bytes)
-            for row, height in tiles(v, piece, code.height):
+            for row, height in tiles(v, piece, code.height, code.short_height):
                 with self._tile(panel, row, height) as tile:
                     first = tile.weights.value
                     for run in self._runs(row, height, panel.channel_offset):
@@ -119,7 +120,7 @@ class _Gemm:
         room = Room(v, scratch.address + v.thread * scratch.thread_bytes, self.arguments)
         block_bytes = (piece.end_column - piece.first_column) * self.panels.panel_bytes
         self._look_ahead(self._panel(zero, piece.first_column).address, block_bytes)
-        for row, height in tiles(v, piece, self.code.height):
+        for row, height in tiles(v, piece, self.code.height, self.code.short_height):
             runs = self._runs(row, height, zero)
             inputs = microkernel.pack_inputs(room, height, self.code.vectors, runs)
             with (
@@ -195,8 +196,10 @@ class _Gemm:
         return v.load(address, f"uint{8 * spare}").splat(repeats).view("int32")
 
 
-def tiles(v: Builder, piece: Piece, height: int) -> Iterator[tuple[Value, int]]:
-    """Runs its `for` body twice: in a loop over whole tiles, and for a last, short one.
+def tiles(
+    v: Builder, piece: Piece, height: int, short_height: int = SHORT_TILE_ROWS
+) -> Iterator[tuple[Value, int]]:
+    """Runs its `for` body twice: in a loop over whole tiles, and in one over the last, short ones.
 
     It gives the tile's first row and its height, which may reach past the piece's end.
     """
@@ -204,8 +207,8 @@ def tiles(v: Builder, piece: Piece, height: int) -> Iterator[tuple[Value, int]]:
     end = (rest > SHORT_TILE_ROWS).select(piece.end_row, piece.end_row - rest)
     with v.loop(piece.first_row, end, height) as row:
         yield row, height
-    with v.when(end < piece.end_row):
-        yield end, SHORT_TILE_ROWS
+    with v.loop(end, piece.end_row, short_height) as row:
+        yield row, short_height
 
 
 def product(

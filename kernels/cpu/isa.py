@@ -12,6 +12,7 @@ from relayq.kernels.common.values import Value, call
 from relayq.kernels.cpu.avx2 import avx2
 from relayq.kernels.cpu.avx2_bytes import Avx2Bytes
 from relayq.kernels.cpu.builder import Builder, intrinsic
+from relayq.kernels.cpu.int4 import Avx2Int4, Int4
 from relayq.kernels.cpu.microkernel import Microkernel
 from relayq.kernels.cpu.neon_bytes import BytePairs, I8mmBytes, byte_products, neon, widened_pairs
 
@@ -47,6 +48,10 @@ class Isa:
     def microkernel(self, dtype: str) -> Microkernel:
         offered = (self.for_floats, self.for_bytes, self.for_halves)
         return next(each for each in offered if each.dtype == dtype)
+
+    def for_int4(self, dtype: str) -> Int4:
+        """For packed weights, and inputs of this type."""
+        return Int4(dtype, self.microkernel(dtype).heights)
 
     def tiles(self, dtype: str) -> dict[int, int]:
         """The rows of a matrix tile, by its width in vectors."""
@@ -121,6 +126,10 @@ class Avx2(Isa):
     for_bytes: ClassVar[Microkernel] = Avx2Bytes("uint8", heights=(8, 4), cost=4)
     for_halves = Microkernel("int16", heights=(8, 6), cost=2)
     depthwise_weights = "int16"
+
+    def for_int4(self, dtype: str) -> Int4:
+        is_saturating = dtype == "uint8" and isinstance(self.for_bytes, Avx2Bytes)
+        return Avx2Int4(dtype, heights=(8, 5)) if is_saturating else super().for_int4(dtype)
 
     def look_up(self, v: Builder, table: Value, codes: Value) -> Value:
         """A shuffle picks from 16 entries, by the low half of a code. The high half picks that."""

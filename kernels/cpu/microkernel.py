@@ -14,7 +14,7 @@ import numpy as np
 
 from relayq.ir import Array
 from relayq.kernels.common.values import Value
-from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Index, Variable
+from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Index, Variable
 from relayq.kernels.cpu.routes import Run
 from relayq.runtime.views import ConstantPool, View
 
@@ -74,9 +74,10 @@ class Tile:
             yield offset
             self.prefetch(2)
 
-    def prefetch(self, steps: int) -> None:
+    def prefetch(self, steps: int, lines: int = 1) -> None:
         """Fetch the share of later weights that falls to so many steps."""
-        self.v.prefetch(self.ahead.value)
+        for line in range(lines):
+            self.v.prefetch(self.ahead.value + line * CACHE_LINE)
         self.ahead.value += steps * self.prefetch_step
 
 

@@ -1,4 +1,4 @@
-"""Operators that first measure each row: softmax and the norms."""
+"""Operators that work along each row: softmax, the norms and the Hadamard transform."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from relayq.ir import Node, Op
 from relayq.kernels.common.epilogue import Epilogue, formula_tag
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, arrange
-from relayq.kernels.common.values import Value
+from relayq.kernels.common.values import Value, concatenate
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Producer, Writer
 from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.sweeps import Combine, load_vectors, reduce_row, sweep
 from relayq.kernels.cpu.vector_math import VectorMath
+from relayq.ops import rotation
 from relayq.ops.reductions import lowest
 from relayq.runtime.expressions import less
 
@@ -73,8 +74,15 @@ class Row(NamedTuple):
         return [end.value for end in ends]
 
 
+class ByBlocks(NamedTuple):
+    """A function of so many neighbours at once. They fill whole vectors, and divide the row."""
+
+    size: int
+    mapping: Mapping
+
+
 # `formula(m, row, **attrs)` gives the row's one result, or a function from an element to its own.
-RowFormula = Callable[..., Value | Mapping]
+RowFormula = Callable[..., Value | Mapping | ByBlocks]
 _FORMULAS: dict[Op, RowFormula] = {}
 
 
@@ -111,12 +119,19 @@ class RowwiseCode:
         inputs, writer = v.arguments(Strided), Writer(v, self.epilogue)
 
         def produce(piece: Piece, target: Strided | None) -> None:
-            out = writer.aimed_at(target)
+            out, lanes = writer.aimed_at(target), v.isa.lanes
             with v.loop(piece.first_row, piece.end_row) as index:
                 row = Row(v, inputs.at(piece.outer, index), piece.end_column, self.dtype)
                 result = _FORMULAS[self.op](VectorMath(v), row, **dict(self.attrs))
                 if isinstance(result, Value):
-                    out.store([[result.splat(v.isa.lanes)]], piece.outer, [index], 0, v.constant(1))
+                    out.store([[result.splat(lanes)]], piece.outer, [index], 0, v.constant(1))
+                    return
+                if isinstance(result, ByBlocks):
+                    with v.loop(0, row.length, result.size) as column:
+                        block = concatenate(row.vectors(column, result.size // lanes, None))
+                        block = result.mapping(block)
+                        results = [block.part(n, lanes) for n in range(0, result.size, lanes)]
+                        out.store([results], piece.outer, [index], column)
                     return
                 for column, vectors, count in sweep(v, 0, row.length):
                     results = list(map(result, row.vectors(column, vectors, count)))
@@ -175,3 +190,15 @@ def _layer_norm(m: VectorMath, row: Row, *, epsilon: float) -> Mapping:
 def _rms_norm(m: VectorMath, row: Row, *, epsilon: float) -> Mapping:
     scale = 1 / m.sqrt(row.sum(lambda x: x * x) / m.cast(row.length, "float32") + epsilon)
     return lambda x: x * scale
+
+
+@row_kernel(ops.hadamard)
+def _hadamard(m: VectorMath, row: Row, *, size: int) -> ByBlocks:
+    def butterflies(x: Value) -> Value:
+        x *= row.v.vector(rotation.signs(size), "float32")
+        for bit in (1 << stage for stage in range(size.bit_length() - 1)):
+            signs = row.v.vector([-1 if lane & bit else 1 for lane in range(size)], "float32")
+            x = x.multiply_add(signs, x.shuffle([lane ^ bit for lane in range(size)]))
+        return x
+
+    return ByBlocks(size, butterflies)

@@ -3,6 +3,7 @@
 from relayq.ir import Node
 from relayq.kernels.common.kernel import anchor_of
 from relayq.kernels.cuda.attention import Attention
+from relayq.kernels.cuda.int4 import DenseInt4
 from relayq.kernels.cuda.kernel import Kernel
 from relayq.kernels.cuda.layers import Conv, ConvTranspose, Dense, MatMul, Stem
 from relayq.kernels.cuda.movement import Elementwise, Take
@@ -11,7 +12,7 @@ from relayq.kernels.cuda.reduce import Depthwise, Pool, Reduce
 
 # Special cases come before general ones.
 KERNELS: list[type[Kernel]] = [
-    *(Dense, Depthwise, Stem, Conv, ConvTranspose, MatMul),
+    *(DenseInt4, Dense, Depthwise, Stem, Conv, ConvTranspose, MatMul),
     *(Attention, Pool, Reduce, Normalize, Take),
 ]
 

@@ -91,7 +91,7 @@ class Native(Formulas):
             self.assembly("griddepcontrol.launch_dependents;", [], ordered=True)
 
     def exchange(self, x: Value, distance: int) -> Value:
-        """The float32 of the thread whose lane in the warp differs by the bit `distance`."""
+        """The word of the thread whose lane in the warp differs by the bit `distance`."""
         text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
         return x.like(self.assembly(text, [x], x.dtype, ordered=True))
 

@@ -7,7 +7,7 @@ from relayq.ir import Fusion, Node, TensorType
 from relayq.ops import dynamic, indexing, qnn, recurrent
 
 WINDOWS = (ops.conv, ops.conv_transpose, ops.max_pool, ops.avg_pool)
-_ALONG_LAST_AXIS = (ops.dense, ops.layer_norm, ops.rms_norm, qnn.quantize_rows)
+_ALONG_LAST_AXIS = (ops.dense, ops.layer_norm, ops.rms_norm, ops.hadamard, qnn.quantize_rows)
 _ALONG_AXES = (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.mean)
 _ALONG_AXIS = (
     ops.softmax, ops.log_softmax, ops.batch_norm, indexing.top_k, indexing.argmax, indexing.argmin,

@@ -3,10 +3,12 @@
 from relayq.passes.lowering.assignments import LowerAssignments
 from relayq.passes.lowering.fuse import FuseOps
 from relayq.passes.lowering.heads import GroupQueries
+from relayq.passes.lowering.int4 import UnpackWeights
 from relayq.passes.lowering.layout import ConvertLayout, PadNarrowInputs
 from relayq.passes.lowering.masks import NarrowMasks
 from relayq.passes.lowering.pools import SeparateMaxPools
 from relayq.passes.lowering.rescales import LowerRescales
+from relayq.passes.lowering.rotations import LowerRotations
 from relayq.passes.lowering.rows import ComputeUsedRows
 
 __all__ = [
@@ -16,7 +18,9 @@ __all__ = [
     "GroupQueries",
     "LowerAssignments",
     "LowerRescales",
+    "LowerRotations",
     "NarrowMasks",
     "PadNarrowInputs",
     "SeparateMaxPools",
+    "UnpackWeights",
 ]

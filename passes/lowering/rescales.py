@@ -10,7 +10,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Node, Role, Uses, const, rule
-from relayq.ops import qnn
+from relayq.ops import int4, qnn
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.ops.formats import PRECISIONS, code_range
 from relayq.passes.base import RulePass
@@ -105,9 +105,11 @@ def _bounds(x: Node) -> tuple[Any, Any]:
     if x.op in qnn.FORMS.values() and x.op.quantization is Role.AVERAGE:
         zero_point = x.attrs["zero_point"]
         return -zero_point << qnn.AVERAGE_BITS, 255 - zero_point << qnn.AVERAGE_BITS
-    if x.op in (qnn.conv, qnn.conv_transpose, qnn.dense) and x.inputs[1].is_const:
+    is_layer = x.op in (qnn.conv, qnn.conv_transpose, qnn.dense)
+    if is_layer and (x.inputs[1].is_const or int4.is_packed(x.inputs[1])):
         data, weights = x.inputs
-        low, high = accumulator_bounds(weights.value, x.attrs["zero_point"], code_range(data.dtype))
+        codes = weights.value if weights.is_const else int4.codes_of(weights)
+        low, high = accumulator_bounds(codes, x.attrs["zero_point"], code_range(data.dtype))
         trailing = (1,) * (0 if x.attrs.get("channels_last", True) else x.rank - 2)
         return low.reshape(-1, *trailing), high.reshape(-1, *trailing)
     return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max

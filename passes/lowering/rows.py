@@ -97,7 +97,7 @@ def _needs(node: Node, rows: Rows) -> Needs | None:
         return _broadcast_needs(node, rows, node.inputs[: op.data_inputs])
     if rows.axis == node.rank - 1:
         return None
-    if op in (ops.dense, qnn.dense, ops.layer_norm, ops.rms_norm):
+    if op in (ops.dense, qnn.dense, ops.layer_norm, ops.rms_norm, ops.hadamard):
         return _broadcast_needs(node, rows, node.inputs[:1])
     if op is ops.attention and rows.axis == node.rank - 2:
         return _broadcast_needs(node, rows, node.inputs, unread=(1, 2))

@@ -24,12 +24,16 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "partition_conversions": ("disabled", "enabled", "fully_integral"),
     "nbit_input": (*range(2, 9), 16),
     "nbit_weight": tuple(range(2, 9)),
+    "group_size": (None, 16, 32, 64, 128, 256),
     # Relay's defaults are the only types that the kernels have.
     "nbit_activation": (32,),
     "dtype_input": ("int8",),
     "dtype_weight": ("int8",),
     "dtype_activation": ("int32",),
 }
+
+# Halving it would cost a quarter of a bit, which gains more as 8 bits in the worst layers.
+_USUAL_GROUP = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,7 @@ class QConfig:
     bias_correction: bool = True
     error_feedback: bool = True
     smooth: bool = True
+    rotate: bool = True
     equalize: bool = True
     row_scales: bool = True
     do_simulation: bool = False
@@ -61,6 +66,7 @@ class QConfig:
     partition_conversions: str = "disabled"
     nbit_input: int = 8
     nbit_weight: int = 8
+    group_size: int | None = None
     calibrate_chunk_by: int = -1
     nbit_activation: int = 32
     dtype_input: str = "int8"
@@ -111,6 +117,19 @@ class QConfig:
     @property
     def allows_rows(self) -> bool:
         return self.adaptive and self.row_scales and self.nbit_input >= 8
+
+    @property
+    def packs_weights(self) -> bool:
+        """As with a budget, nested blocks may each set a part."""
+        if self.group_size is not None and self.nbit_weight != 4:
+            raise Error(f"group_size is for nbit_weight=4, not for nbit_weight={self.nbit_weight}")
+        return self.nbit_weight == 4
+
+    @property
+    def weight_group(self) -> int | None:
+        """How many packed weights share a scale. None is a whole filter."""
+        is_free = self.calibrate_mode == "auto" and self.per_channel and not self.power2_weights
+        return self.group_size or (_USUAL_GROUP if is_free else None)
 
     @property
     def byte_bits(self) -> int:

@@ -4,38 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from relayq import ops
 from relayq.ir import ITEM, Array, Function, Node, const, dims, map_functions, transform
-from relayq.ops import qnn
+from relayq.ops import int4, qnn
 from relayq.ops.formats import Scale
 from relayq.ops.movement import inverse
 from relayq.ops.simulation import MARKERS, chosen_rounding, simulated_quantize
 from relayq.ops.windows import to_channels_last
 from relayq.passes.quantization.layers import bodies, nested_nodes
-from relayq.passes.quantization.scales import Grid, round_weights
+from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.weights import Weights
 from relayq.passes.simplification.matching import constant
-
-
-class Weights(NamedTuple):
-    """Float weights, and how they are to be rounded."""
-
-    stored: Array  # the values, or codes that were chosen for them
-    scale: Array  # with no axes, or broadcasting against the values along axis 0
-    limit: int  # the largest code
-    step: Array | None = None  # the scale of chosen codes
-
-    @property
-    def values(self) -> Array:
-        return self.stored if self.step is None else self.stored * self.step
-
-    def codes(self, scale: Array | None = None) -> Array:
-        """int8, at the weights' own scale or at another."""
-        scale = self.scale if scale is None else scale
-        if self.step is not None and (self.step.ravel() == scale.ravel()).all():
-            return self.stored
-        return round_weights(self.values, scale, self.limit)
 
 
 def mark_activation(x: Node, grid: Grid) -> Node:
@@ -63,9 +43,12 @@ def quantize_at_run_time(x: Node, scale: Scale, channel_axis: int) -> tuple[Node
     return parts[0], parts[1], parts[2]
 
 
-def mark_weights(weight: Node, scale: Array, limit: int) -> Node:
-    operands = (weight, const(scale, "float32"), const(0, "uint8"))
-    return simulated_quantize(*operands, kind="weight", bounds=(-limit, limit))
+def mark_weights(x: Node, weights: Weights) -> Node:
+    scale = const(weights.scale, "float32")
+    if groups := weights.groups:
+        multipliers = const(groups.multipliers)
+        scale = int4.group_scales(scale, multipliers, shape=x.shape, group_size=groups.size)
+    return simulated_quantize(x, scale, const(0, "uint8"), kind="weight", bounds=weights.bounds)
 
 
 def static_grid_of(node: Node) -> Grid | None:
@@ -110,15 +93,18 @@ def weights_of(node: Node) -> Weights | None:
         chosen = weight.inputs[1]
         stored, *step = chosen.inputs if chosen.op is ops.multiply else [chosen]
         stored = stored.inputs[0] if stored.op is ops.cast else stored
-    if not all(x.is_const for x in (stored, scale, *step)):
+    scales = scale.inputs if scale.op is int4.group_scales else [scale]
+    if not all(x.is_const for x in (stored, *scales, *step)):
         return None
-    return Weights(stored.value, scale.value, node.attrs["bounds"][1], *(x.value for x in step))
+    groups, bounds = int4.groups_of(scale) if scales[1:] else None, node.attrs["bounds"]
+    return Weights(stored.value, scales[0].value, bounds, groups, *(x.value for x in step))
 
 
 def with_codes(marker: Node, codes: Array) -> Node:
     """A marker of weights that rounds them to these codes, which need not be the nearest."""
     _, scale, zero_point = marker.inputs
-    values = ops.cast(constant(codes, "int8"), dtype="float32") * scale  # a quarter of the memory
+    step = scale.inputs[0] if scale.op is int4.group_scales else scale
+    values = ops.cast(constant(codes, "int8"), dtype="float32") * step  # a quarter of the memory
     chosen = chosen_rounding(unmarked(marker), values)
     return marker.with_inputs([chosen, scale, zero_point])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from relayq.ir import IRModule
@@ -12,16 +12,17 @@ from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.config import QConfig
 
 # Each is also the option that allows it.
-SMOOTH, EQUALIZE = "smooth", "equalize"
+SMOOTH, ROTATE, EQUALIZE = "smooth", "rotate", "equalize"
 BIAS_CORRECTION, ERROR_FEEDBACK = "bias_correction", "error_feedback"
 
 
 class Choice(NamedTuple):
-    """For one layer, or one embedding table. Weights are int8 unless the input is float."""
+    """For one layer, or one embedding table. Weights are integers unless the input is float."""
 
     input: Format
     reason: str = ""
     methods: frozenset[str] = frozenset()
+    is_int4: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,6 +48,11 @@ class Recipe:
             return own | {method} if name in chosen else own - {method}
 
         layers = {n: c._replace(methods=methods(n, c.methods)) for n, c in self.layers.items()}
+        return dataclasses.replace(self, layers=layers)
+
+    def with_int4(self, names: Container[str]) -> Recipe:
+        """These layers have weights of four bits, and no others."""
+        layers = {n: choice._replace(is_int4=n in names) for n, choice in self.layers.items()}
         return dataclasses.replace(self, layers=layers)
 
     def with_unrounded(self, keys: Iterable[str]) -> Recipe:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.ir import Array
-from relayq.ops.bounds import INT32_MAX
-from relayq.ops.formats import code_range
 from relayq.passes.quantization.config import QConfig
 
 Range = tuple[float, float]
@@ -18,7 +16,6 @@ _SMALLEST_SCALE = 2.0**-120
 _LARGEST_VALUE = 2.0**126
 # Lets a scale that is a power of two, up to float32's rounding, count as one.
 TOLERANCE = 1 - 1e-6
-_CHUNK = 1 << 17  # weights at a time, so that the passes over them stay in cache
 
 
 class Grid(NamedTuple):
@@ -86,35 +83,3 @@ def wide_grid(limits: Range, largest_code: int, config: QConfig) -> Grid:
     """int16 has bits to spare, so it spends one on having no zero point."""
     scale = scale_for(max(-limits[0], limits[1]) or 1.0, largest_code, config.power2_activations)
     return Grid(float(scale), 0, (-largest_code, largest_code), "int16")
-
-
-def largest_wide_code(weight: Array, config: QConfig) -> int:
-    """One less than a power of two, at which these weights' sums still fit int32."""
-    steps = np.abs(weight / weight_scales(weight, config, config.per_channel))
-    # Rounding, with error feedback or not, adds less than 1 to a code on average.
-    reach = (steps.reshape(len(weight), -1) + 1).sum(1, np.float64).max()
-    return min(2 ** max(int(np.log2(INT32_MAX / reach)), 1) - 1, code_range("int16")[1])
-
-
-def weight_limit(config: QConfig) -> int:
-    return int(2 ** (config.nbit_weight - 1) - 1)
-
-
-def weight_scales(weight: Array, config: QConfig, per_channel: bool) -> Array:
-    """One scale, or one for each index of axis 0, shaped to broadcast against the weight."""
-    axes = tuple(range(1, weight.ndim)) if per_channel else None
-    highest = weight.max(axes, keepdims=per_channel, initial=0)
-    lowest = weight.min(axes, keepdims=per_channel, initial=0)
-    return scale_for(np.maximum(highest, -lowest), weight_limit(config), config.power2_weights)
-
-
-def round_weights(weight: Array, scale: Array, limit: int) -> Array:
-    """int8 codes, rounded just as `simulated_quantize` does it."""
-    reciprocal = 1 / np.asarray(scale, np.float32).reshape(-1, *(1,) * (weight.ndim - 1))
-    reciprocal = np.broadcast_to(reciprocal, (len(weight), *reciprocal.shape[1:]))
-    codes = np.empty(weight.shape, np.int8)
-    count = max(_CHUNK // max(weight[:1].size, 1), 1)
-    for part in (slice(start, start + count) for start in range(0, len(weight), count)):
-        steps = weight[part] * reciprocal[part]
-        codes[part] = np.clip(np.rint(steps, out=steps), -limit, limit, out=steps)
-    return codes

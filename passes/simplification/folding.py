@@ -33,7 +33,7 @@ def _has_weight(layer: Node, weight: Node) -> bool:
 def fold(node: Node, uses: Uses) -> Node | None:
     """A pure operator gives the same result now as later, and the interpreter defines it."""
     source = node.inputs[0] if node.op is ITEM else node
-    if node.is_const or not all(x.is_const for x in source.inputs):
+    if node.is_const or node.op is ops.int4.unpack or not all(x.is_const for x in source.inputs):
         return None
     return None if not _is_static(node) or _grows(node, source) else _evaluated(node)
 

@@ -33,6 +33,7 @@ from relayq.passes.lowering import (
     LowerAssignments,
     LowerRescales,
     NarrowMasks,
+    UnpackWeights,
 )
 from relayq.passes.simplification import EliminateCommonSubexpr, FoldConstant, Simplify
 from relayq.runtime.executor import INTERPRETER, StepTime, for_kernels
@@ -47,6 +48,7 @@ def lower(function: Function, device: Device) -> Function:
         return device.kernel_for(node) is not None
 
     passes: list[Pass] = [
+        UnpackWeights(),
         Simplify(),
         LowerAssignments(),
         NarrowMasks(),

@@ -43,7 +43,14 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": float, "metavar": "DB"},
     ),
     "nbit_input": ("bits of an activation: 2 to 8 (default), or 16", {"type": int, "metavar": "N"}),
-    "nbit_weight": ("bits of a weight, 2 to 8 (default)", {"type": int, "metavar": "N"}),
+    "nbit_weight": (
+        "bits of a weight, 2 to 8 (default); 4 are packed",
+        {"type": int, "metavar": "N"},
+    ),
+    "group_size": (
+        "4-bit weights that share a scale: 16, 32 (default), 64, 128 or 256",
+        {"type": int, "metavar": "N"},
+    ),
     "partition_conversions": (
         "disabled (default), enabled or fully_integral",
         {"metavar": "KIND"},

@@ -7,6 +7,7 @@ from relayq.ops import (
     fallback,
     fusion,
     indexing,
+    int4,
     qnn,
     recurrent,
     simulation,
@@ -77,3 +78,4 @@ from relayq.ops.reductions import (
     rms_norm,
     softmax,
 )
+from relayq.ops.rotation import hadamard

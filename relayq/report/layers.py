@@ -9,6 +9,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, IRModule, Origin, Sizes, require_module
+from relayq.ops import int4
 from relayq.ops.formats import PRECISIONS
 from relayq.ops.linear import attention_macs
 from relayq.passes.quantization import markers
@@ -105,6 +106,7 @@ def _integer_row(layer: Layer, macs: int, chosen_because: str) -> LayerRow:
     # A recurrence takes floats, and rounds them itself.
     precision = PRECISIONS.get(layer.nodes[0].inputs[0].dtype, "int8")
     reason = f"{reason} {chosen_because}".rstrip()
+    bits = 4 if layer.nodes[0].inputs[1].op is int4.unpack else 8
     return LayerRow(
-        layer.name, layer.kind, precision, reason, macs, weight_scale, scale, zero_point, 8
+        layer.name, layer.kind, precision, reason, macs, weight_scale, scale, zero_point, bits
     )

@@ -4,6 +4,12 @@
 DEFAULT_DB = 25.0
 # A result below this gets a warning. It is also the goal where the options ask for a coarse model.
 RUINED_DB = 15.0
+# A divergence of half a nat. A language model of 4 bits gets the warning only below this.
+RUINED_TEXT_DB = 6.0
+# Where the weights will have 4 bits, all else gets a quarter of the noise that would be ruin.
+BESIDE_INT4_DB = 6.0
+# What 4-bit weights may take on average, with their scales and the layers that keep 8.
+PACKED_BITS = 4.5
 # The search stops at the first recipe that passes, which favours one that was lucky.
 MARGIN_DB = 1.0
 # float32 has 24 bits, so two results that happen to be equal prove no more than this.

@@ -24,8 +24,9 @@ from relayq.passes.quantization.calibration.modes import wide_range
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import bodies, channel_axis, choice_name, nested_nodes
 from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
-from relayq.passes.quantization.scales import Grid, largest_wide_code, wide_grid
+from relayq.passes.quantization.scales import Grid, wide_grid
 from relayq.passes.quantization.traits import MOVES
+from relayq.passes.quantization.weights import largest_wide_code
 
 
 class Stored(NamedTuple):

@@ -11,7 +11,7 @@ from relayq.kernels.cuda.tiling import TILINGS
 from relayq.ops import qnn
 from support.attention import assert_same_as_unfused, attention_with_odd_values
 from support.cuda import check, layer_on, program_of, slow_on_the_simulator
-from support.kernels import draw, rescaled, var
+from support.kernels import draw, int4_weights, rescaled, var
 
 pytestmark = pytest.mark.usefixtures("gpu")
 on_every_engine = pytest.mark.parametrize(
@@ -188,3 +188,18 @@ def test_attention_hides_and_clears_nan_as_its_source_does(spelling, depth, feat
     model = relayq.build(mod, target="cuda")
     assert "attention float32" in [step.description for step in program_of(model, feed).steps]
     assert_same_as_unfused(mod, feed, model)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "columns", "group_size"),
+    [("uint8", 16, 3, 16), ("uint8", 560, 4, 64), ("int16", 48, 8, 32)],
+)
+def test_a_dense_layer_reads_packed_weights(rng, dtype, depth, columns, group_size):
+    x, weights = var("x", (2, depth), dtype), int4_weights(rng, (columns, depth), group_size)
+    y = qnn.dense(x, weights, zero_point=37 * (dtype == "uint8")) + var("bias", (columns,), "int32")
+    [kernel] = check(y, rng)
+    assert kernel.startswith("dense int4")
+
+
+def test_a_hadamard_transform(rng):
+    check(ops.hadamard(var("x", (3, 32)), size=16), rng)

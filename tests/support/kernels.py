@@ -7,7 +7,7 @@ import relayq
 from relayq import ops
 from relayq.ir import Function, Op, TensorType, const, free_vars, variable
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS
-from relayq.ops import qnn
+from relayq.ops import int4, qnn
 from relayq.runtime.features import host_features
 from support.guards import guard_pages
 
@@ -82,3 +82,14 @@ def check(outputs, rng, target, feed=None, tolerance=2e-5):
 
 def kernels_of(model, feed):
     return [step.kernel for step in model.profile(feed, repeats=1).steps]
+
+
+def int4_weights(rng, shape, group_size, extreme=False):
+    """Random packed weights. `extreme` ones are all -8, in groups of the largest multipliers."""
+    count = -(-int(np.prod(shape[1:])) // group_size)
+    multipliers = rng.choice(
+        [-15, 15] if extreme else [*range(-15, 0), *range(1, 16)], (shape[0], count)
+    )
+    groups = int4.Groups(multipliers.astype(np.int8), group_size)
+    weights = rng.integers(-8, -7 if extreme else 8, shape, np.int8)
+    return int4.packed(weights * groups.spread(shape), groups)

@@ -9,7 +9,7 @@ from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node, Role, map_functions, require_module, transform
 from relayq.ops.formats import STATIC_INT16, Scale
 from relayq.ops.simulation import simulated_dequantize, simulated_quantize
-from relayq.passes.quantization import markers, scales
+from relayq.passes.quantization import markers, scales, weights
 from relayq.passes.quantization.annotation.needs import AnnotateRule, Need, Site, rule_for
 from relayq.passes.quantization.annotation.regions import Regions
 from relayq.passes.quantization.annotation.selection import skipped_nodes
@@ -62,6 +62,7 @@ class Plan:
             for node in function.nodes
             if (is_layer(node) or node.op is ops.take) and choice_name(node) in recipe.layers
         }
+        self._int4 = {node for node in chosen if recipe.layers[choice_name(node)].is_int4}
         self.skipped = {
             node for node in function.nodes
             if node in skipped or (node in chosen and not chosen[node].is_integer)
@@ -146,9 +147,9 @@ class Plan:
             return markers.mark_at_run_time(x, covered, channel_axis(reader))
         if need is Need.WIDE:
             wide = (y for y in self.function.readers[old] if self.layers.get(y) == STATIC_INT16)
-            limit = min(scales.largest_wide_code(y.inputs[1].value, config) for y in wide)
+            limit = min(weights.largest_wide_code(y.inputs[1].value, config) for y in wide)
             return markers.mark_activation(
                 x, scales.wide_grid((0, config.global_scale), limit, config)
             )
-        scale = scales.weight_scales(x.value, config, config.per_channel or need is Need.TABLE)
-        return markers.mark_weights(x, scale, scales.weight_limit(config))
+        per_channel, is_int4 = config.per_channel or need is Need.TABLE, reader in self._int4
+        return markers.mark_weights(x, weights.fitted(x.value, config, per_channel, is_int4))

@@ -67,7 +67,9 @@ class Ladders:
         regions = Regions(self._function, integer, (), has_rule, free)
         lowest |= {choice_name(x): each for x, each in regions.formats.items() if each.is_dynamic}
         choices = {name: Choice(each, self._reasons[name]) for name, each in lowest.items()}
-        return Recipe(choices, self._config)
+        return Recipe(choices, self._config).with_int4(
+            choices if self._config.packs_weights else ()
+        )
 
     def _of_layer(self, layer: Layer) -> tuple[tuple[Format, ...], str]:
         config, node = self._config, layer.nodes[-1]

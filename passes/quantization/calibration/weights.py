@@ -18,7 +18,7 @@ def settle_weights(function: Function, config: QConfig) -> Function:
         if old not in final_scales or (weights := markers.weights_of(old.inputs[1])) is None:
             return old.with_inputs(inputs)
         scale = final_scales[old][: weights.scale.size].reshape(weights.scale.shape)
-        marker = markers.mark_weights(inputs[1].inputs[0], scale, weights.limit)
+        marker = markers.mark_weights(inputs[1].inputs[0], weights._replace(scale=scale))
         return old.with_inputs([inputs[0], marker, *inputs[2:]])
 
     return transform(function, visit)

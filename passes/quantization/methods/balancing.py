@@ -2,6 +2,7 @@
 
 `layer(x, w)` becomes `layer((x - shift) * gain, w / gain) + layer(shift, w)`. The new steps join
 the kernel that makes `x` where they can, and every tensor that keeps its name keeps its value.
+A rotation then mixes the channels of both sides alike, so that no value stands far above the rest.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, IRModule, Node, const, transform
+from relayq.ops import rotation
 from relayq.ops.formats import ROW_UINT8
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.attributes import RESCALED
@@ -23,10 +25,9 @@ from relayq.passes.simplification.matching import constant
 
 
 class Balance(NamedTuple):
-    """One number of each kind for each input channel."""
-
-    gain: Array
-    shift: Array | None = None
+    gain: Array  # for each input channel
+    shift: Array | None = None  # likewise
+    rotation: int = 0  # the size of the blocks, if there is one
 
 
 # Layers that read one tensor, and so share a balance.
@@ -92,18 +93,23 @@ def balanced(mod: IRModule, balances: Mapping[Group, Balance]) -> Balanced:
     chosen = {layer: balance for group, balance in balances.items() for layer in group}
     nodes = {param: param for param in function.params}
     rescaled: dict[Node, Node] = {}
+    rotated: dict[Node, Node] = {}
 
     def visit(old: Node, operands: Sequence[Node]) -> Node:
         nodes[old] = node = old.with_inputs(operands)
         if old not in chosen:
             return node
-        (x, weight), (gain, shift) = operands, chosen[old]
+        (x, weight), (gain, shift, size) = operands, chosen[old]
         if old.inputs[0] not in rescaled:
             product = _rescaled(x, chosen[old], old)
             sources = gained_tensors(old, chosen[old])
             rescaled.update(zip(sources, (product, product.inputs[0]), strict=False))
         scaled = (by_group(old) / spread(gain, old)).reshape(weight.value.shape)
-        node = node.with_inputs([rescaled[old.inputs[0]], constant(scaled, "float32")])
+        x = rescaled[old.inputs[0]]
+        if size:
+            x = rotated.setdefault(x, ops.hadamard(x, size=size))
+            scaled = rotation.rotated(scaled, size=size) / size
+        node = node.with_inputs([x, constant(scaled, "float32")])
         if shift is not None:
             offset = const(weight.value @ shift.astype(np.float64), "float32")
             node = (node.replace(name=None) + offset).replace(name=old.name, origin=old.origin)

@@ -15,7 +15,6 @@ from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_shape
 from relayq.passes.quantization.realization.values import Accumulator, Codes, Rows, Wide
 from relayq.passes.quantization.scales import power2_above
-from relayq.passes.simplification.matching import constant
 
 
 class Rounded(NamedTuple):
@@ -74,7 +73,7 @@ def integer_layer(accumulator: Accumulator, rounded: Rounded, bias: Array | None
         codes = ops.cast(data.codes, dtype="int16") - ops.cast(data.zero_point, dtype="int16")
     else:
         codes = data.codes
-    operands = (codes, constant(rounded.codes, "int8"))
+    operands = (codes, weights.node(rounded.codes))
     total = Node(qnn.FORMS[layer.op], operands, attrs, origin=layer.origin)
     if isinstance(data, Rows) and codes is data.codes:
         column_sums = channel_constant(

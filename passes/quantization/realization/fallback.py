@@ -22,7 +22,9 @@ def fallback(annotated: Function, weight_scales: Mapping[Node, Array]) -> Functi
             # As a layer's attribute has them.
             scales = const(scale.ravel() if weights.scale.ndim else scale.flat[0], "float32")
             shape = (scales.value.size, *[1] * (old.rank - 1))
-            return qnn.dequantize(const(weights.codes(scale)), ops.reshape(scales, shape=shape))
+            return qnn.dequantize(
+                weights.node(weights.codes(scale)), ops.reshape(scales, shape=shape)
+            )
         if old.op is bias_correction:
             return ops.add(*inputs).replace(name=old.name, origin=old.origin)
         if old.op in MARKERS:

@@ -13,13 +13,12 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Node, Role, const
-from relayq.ops import qnn, recurrent
+from relayq.ops import int4, qnn, recurrent
 from relayq.ops.formats import Scale
 from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis, channel_shape
-from relayq.passes.quantization.markers import Weights
 from relayq.passes.quantization.realization.values import (
     UNLIMITED,
     Accumulator,
@@ -32,6 +31,7 @@ from relayq.passes.quantization.realization.values import (
 )
 from relayq.passes.quantization.registry import Registry
 from relayq.passes.quantization.scales import Grid, power2_above
+from relayq.passes.quantization.weights import Weights
 
 _MOST_TERMS = 4
 # Where every rescale is a shift, a constant factor is an integer of this many bits.
@@ -86,7 +86,9 @@ def _recurrence(node: Node, inputs: Sequence[Value], context: Context) -> Value 
     gates, _, *others = map(context.as_float, node.inputs)
     scale = np.broadcast_to(weights.scale.ravel(), len(weights.stored))
     form = recurrent.INTEGER_FORMS[node.op]
-    return form(gates, const(weights.codes()), *others, **node.attrs, weight_scale=scale.copy())
+    return form(
+        gates, weights.node(weights.codes()), *others, **node.attrs, weight_scale=scale.copy()
+    )
 
 
 @realize_rule(Role.SAME_SCALE)
@@ -118,9 +120,27 @@ def _take(node: Node, inputs: Sequence[Value], context: Context) -> Value | None
     if table is None or node.attrs["axis"] != 0:
         return _move(node, inputs, context)
     indices = context.as_float(node.inputs[1])
-    codes, scale = const(table.codes()), const(table.scale)
+    codes, scale = table.node(table.codes()), const(table.scale)
+    rows = _packed_rows(codes, indices) if table.groups else ops.take(codes, indices, axis=0)
     scale = ops.take(scale, indices, axis=0) if table.scale.ndim else scale
-    return qnn.dequantize(ops.take(codes, indices, axis=0), scale)
+    return qnn.dequantize(rows, scale)
+
+
+def _packed_rows(table: Node, indices: Node) -> Node:
+    """Only the rows that are looked up are unpacked, too."""
+    columns = np.arange(table.attrs["shape"][1])
+    words, within = np.divmod(columns, int4.WORD_WEIGHTS)
+    halves, places = np.divmod(within, int4.WORD_BYTES)
+
+    def spread(x: Node, picks: Array) -> Node:
+        rows = ops.take(x, indices, axis=0)
+        return ops.cast(ops.take(rows, const(picks, "int64"), axis=indices.rank), dtype="int32")
+
+    pairs = spread(table.inputs[0], words * int4.WORD_BYTES + places)
+    weights = ops.bitwise_and(
+        ops.right_shift(pairs, const(4 * halves, "int32")), const(15, "int32")
+    )
+    return (weights - int4.OFFSET) * spread(table.inputs[1], columns // table.attrs["group_size"])
 
 
 @realize_rule(Role.JOIN)

@@ -33,7 +33,7 @@ def with_shared_weights(mod: IRModule) -> IRModule:
     arrays: dict[Hashable, Array] = {}
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:
-        if old.is_const and old.dtype == "int8":
+        if old.is_const and old.dtype in ("int8", "uint8"):
             first = arrays.setdefault(array_key(old.value), old.value)
             return old if first is old.value else old.replace(attrs={"value": first})
         return map_functions(old.with_inputs(inputs), shared)

@@ -10,8 +10,8 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Node, const
-from relayq.passes.quantization.markers import Weights
 from relayq.passes.quantization.scales import Grid, Range
+from relayq.passes.quantization.weights import Weights
 
 UNLIMITED: Range = (-math.inf, math.inf)
 

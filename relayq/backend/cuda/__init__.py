@@ -19,6 +19,7 @@ from relayq.kernels.cuda.catalog import kernel_for
 from relayq.kernels.cuda.epilogue import has_formula
 from relayq.kernels.cuda.movement import copy_launches, count_launch
 from relayq.passes.base import Pass
+from relayq.passes.lowering import LowerRotations
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.program import Program
 from relayq.runtime.views import View
@@ -28,7 +29,7 @@ __all__ = ["Cuda", "find_gpu"]
 
 class Cuda:
     threads = 1
-    layout_passes: Sequence[Pass] = ()
+    layout_passes: Sequence[Pass] = (LowerRotations(),)
     has_control = False
     count_launch = staticmethod(count_launch)
 

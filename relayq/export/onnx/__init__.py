@@ -12,6 +12,7 @@ from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.bind import BindParams
+from relayq.passes.lowering import UnpackWeights
 from relayq.passes.quantization.attributes import SOURCE_SCALES
 from relayq.passes.quantization.layers import find_layers, is_layer, name_layers, nested_nodes
 from relayq.passes.simplification import FoldConstant
@@ -40,7 +41,9 @@ def to_onnx(
     path, mod = as_path(path), verify(BindParams(params)(require_module(mod)))
     if any(node.op is simulated_quantize for node, _ in nested_nodes(mod.main)):
         raise Error("the module's rounding is only simulated: quantize it without do_simulation")
-    proto = model_proto(FoldConstant()(name_layers(mod)).main, signed_weights)
+    proto = model_proto(
+        FoldConstant()(UnpackWeights(all=True)(name_layers(mod))).main, signed_weights
+    )
     if scales := _equalized_scales(mod):
         proto.metadata_props.add(key=f"relayq.{SOURCE_SCALES}", value=json.dumps(scales))
     data = proto.SerializeToString()

@@ -11,7 +11,7 @@ from relayq.export.onnx.graph import Tensor
 from relayq.export.onnx.writer import Writer, emits, ints, like
 from relayq.ir import Node
 from relayq.ir.types import require
-from relayq.ops import special
+from relayq.ops import rotation, special
 
 # Operators that ONNX has with the same operands and attributes.
 _SAME = {
@@ -149,6 +149,14 @@ def rms_norm(w: Writer, node: Node) -> Tensor:
     (x,) = node.inputs
     mean = w.op("ReduceMean", w.op("Mul", x, x), ints(x.rank - 1))
     return w.op("Div", x, w.op("Sqrt", w.op("Add", mean, like(x, node.attrs["epsilon"]))))
+
+
+@emits(ops.hadamard)
+def hadamard(w: Writer, node: Node) -> Tensor:
+    (x,), size = node.inputs, node.attrs["size"]
+    blocks = w.sizes.reshape(w.tensor(x), (*x.shape[:-1], x.shape[-1] // size, size))
+    matrix = w.once(("hadamard", size), lambda: w.constant(rotation.matrix(size).T.copy()))
+    return w.sizes.reshape(w.op("MatMul", blocks, matrix), x.shape)
 
 
 @emits(ops.batch_norm)

@@ -15,9 +15,9 @@ from relayq.ir import Array, Function, Node, const, transform
 from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import channel_shape, choice_name
-from relayq.passes.quantization.markers import Weights
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.traits import has_rows
+from relayq.passes.quantization.weights import Weights
 from relayq.tuning.methods.layer_rows import LayerRows, draw_rows, row_length
 
 # A long filter is rounded in parts of at most this length, so the work is linear in its length.
@@ -109,7 +109,8 @@ def _improved(weights: Weights, rows: LayerRows, corrected: bool) -> Rounding | 
         part -= mean
     fitting, held_out = (x.reshape(len(x), groups, length).swapaxes(0, 1) for x in parts)
     steps = (weights.values.reshape(shape[0], length) * (1 / scale)).reshape(groups, -1, length)
-    codes = round_with_feedback(steps, fitting, weights.limit)
+    multipliers = weights.groups and weights.groups.spread(shape).reshape(steps.shape)
+    codes = round_with_feedback(steps, fitting, weights.bounds, multipliers)
     # Some hundreds of filters show the gain as well as thousands do.
     judged = slice(None, None, -(-steps.shape[1] // _JUDGED_FILTERS))
     units = np.broadcast_to(scale, (shape[0], 1)).reshape(groups, -1, 1).astype(np.float64)
@@ -127,8 +128,13 @@ def _improved(weights: Weights, rows: LayerRows, corrected: bool) -> Rounding | 
     return Rounding(codes.astype(np.int8, order="C").reshape(shape), correction)
 
 
-def round_with_feedback(steps: Array, rows: Array, limit: int) -> Array:
-    """Whole numbers near `steps`, (groups, filters, length), for `rows`, (groups, rows, length)."""
+def round_with_feedback(
+    steps: Array, rows: Array, bounds: tuple[int, int], multipliers: Array | None = None
+) -> Array:
+    """Whole numbers near `steps`, (groups, filters, length), for `rows`, (groups, rows, length).
+
+    Each is its multiplier, if there are any, times a number within the bounds.
+    """
     length = steps.shape[2]
     size = -(-length // -(-length // _LONGEST_PART))
     codes = np.empty_like(steps)
@@ -136,7 +142,10 @@ def round_with_feedback(steps: Array, rows: Array, limit: int) -> Array:
         part = slice(start, start + size)
         order, feedback = _feedback(rows[..., part])
         by_weight = _reordered(steps[..., part].swapaxes(1, 2), order)
-        rounded = _round_in_turn(by_weight, feedback, limit)
+        units = np.ones_like(by_weight[..., :1])
+        if multipliers is not None:
+            units = _reordered(multipliers[..., part].swapaxes(1, 2), order)
+        rounded = _round_in_turn(by_weight, units, feedback, bounds)
         codes[..., part] = _reordered(rounded, np.argsort(order)).swapaxes(1, 2)
     return codes
 
@@ -159,7 +168,7 @@ def _feedback(rows: Array) -> tuple[Array, Array]:
     return order, np.ascontiguousarray(feedback.swapaxes(1, 2))
 
 
-def _round_in_turn(steps: Array, feedback: Array, limit: int) -> Array:
+def _round_in_turn(steps: Array, units: Array, feedback: Array, bounds: tuple[int, int]) -> Array:
     """`steps` is (groups, length, filters), so that each turn works on contiguous memory."""
     codes, errors = np.empty_like(steps), np.empty_like(steps)
     for end in range(steps.shape[1], 0, -_PANEL):
@@ -168,6 +177,7 @@ def _round_in_turn(steps: Array, feedback: Array, limit: int) -> Array:
         for index in range(end - 1, start - 1, -1):
             this, done = slice(index, index + 1), slice(index + 1, end)
             wanted = codes[:, this] + feedback[:, this, done] @ errors[:, done]
-            codes[:, this] = np.maximum(np.minimum(np.rint(wanted), limit), -limit)
+            nearest = np.rint(wanted / units[:, this])
+            codes[:, this] = np.maximum(np.minimum(nearest, bounds[1]), bounds[0]) * units[:, this]
             errors[:, this] = steps[:, this] - codes[:, this]
     return codes
