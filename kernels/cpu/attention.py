@@ -36,7 +36,8 @@ from relayq.runtime.views import View
 # can at most double a weight.
 _WEIGHT_TOTAL, _LARGEST_VALUE, _LARGEST_HALF = 2**17, 2**13 - 1, 2**15 - 1
 _FEW_QUERIES = 3
-_MOST_VALUE_VECTORS = 8  # of a single query, whose sums only the tile's width keeps apart
+_MOST_SUMS, _MOST_HEADS = 12, 4  # vectors and queries, in a tile that reads in place
+_AHEAD_KEYS = 16
 
 
 class Sizes(NamedTuple):
@@ -55,7 +56,7 @@ class AttentionCode:
     in_halves: bool
     has_lowest: bool
     clears_nan: bool
-    in_place: bool = False  # one query at a time, and keys that are not transposed
+    in_place: int = 0  # the queries of a tile, if the keys are not transposed
 
     def emit(self, v: Builder) -> None:
         _Attention(v, self).emit()
@@ -65,7 +66,9 @@ class _Attention:
     def __init__(self, v: Builder, code: AttentionCode) -> None:
         self.v = v
         self.code = code
-        self.key_vectors, self.height = (1, 1) if code.in_place else v.isa.usual_tile("float32")
+        self.key_vectors, self.height = (
+            (1, code.in_place) if code.in_place else v.isa.usual_tile("float32")
+        )
         self.piece = v.arguments(Grid).piece(v)
         self.sizes = v.arguments(Sizes)
         self.out, self.queries, self.keys, self.values = (v.arguments(Strided) for _ in range(4))
@@ -100,6 +103,7 @@ class _Attention:
             with v.loop(first, end, vectors * lanes) as key:
                 count = end - key if vectors == 1 else None
                 if self.code.in_place:
+                    self._fetch(key)
                     tile = [[self._dot_products(query, key)] for query in queries]
                 else:
                     tile = self._product(queries, self.keys, self.sizes.depth, key, vectors, count)
@@ -112,6 +116,15 @@ class _Attention:
                         v.store(address + (key + i * lanes) * FLOAT, score)
                         top.value = top.value.maximum(score)
         return self._by_row(_folded(tops, Value.maximum))
+
+    def _fetch(self, first: Value) -> None:
+        """Ask for later keys, and for the values of these, while the core has sums to do."""
+        v, outer = self.v, self.piece.outer
+        for rows, start in (self.keys, first + _AHEAD_KEYS), (self.values, first):
+            with v.loop(
+                rows.at(outer, start), rows.at(outer, start + v.isa.lanes), CACHE_LINE
+            ) as at:
+                v.prefetch(at)
 
     def _dot_products(self, query: Value, first: Value) -> Value:
         """A lane for each key from `first` on. Those past the end repeat the last."""
@@ -255,7 +268,7 @@ class Attention(Kernel):
     def prepare(self) -> None:
         depth = self.anchor.inputs[0].shape[-1]
         in_halves = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
-        features, most = self.anchor.shape[-1], _MOST_VALUE_VECTORS
+        features = self.anchor.shape[-1]
         _, vectors = blocking.tile_shape(features, "float32", self.isa)
         vectors = min(vectors, self.isa.usual_tile("float32")[0])
         attrs, masks = self.anchor.attrs, len(self.anchor.inputs) - 3
@@ -264,10 +277,6 @@ class Attention(Kernel):
         self.code = AttentionCode(
             vectors, ragged, masks, in_halves, has_lowest, attrs["clears_nan"]
         )
-        widest = min(-(-features // self.isa.lanes), most) if isinstance(features, int) else most
-        self._in_place = replace(
-            self.code, value_vectors=max(widest, 1), ragged=True, in_halves=False, in_place=True
-        )
         self._scale = self.constants.add(np.array([attrs["scale"], attrs["lowest"]], np.float32))
 
     def reads(self, position: int, view: View) -> bool:
@@ -275,7 +284,7 @@ class Attention(Kernel):
         return is_copied_anyway or view.is_contiguous()
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        queries, keys, values, *masks = call.inputs
+        _, keys, _, *masks = call.inputs
         (*batch, rows, _), count = call.results[0].shape, keys.shape[-2]
         for index, mask in enumerate(masks):
             if (mask.shape or (1,))[-1] != count:
@@ -285,12 +294,33 @@ class Attention(Kernel):
             masks[index] = masks[index].broadcast_to((*batch, rows, count))
         are_few = at_most(rows, _FEW_QUERIES) if keys.is_contiguous() else 0
         if are_few != 0:
-            operands = [queries, keys, values, *masks]
-            launches = self._attend(call, self._in_place, operands, count, keys.shape[-1])
+            launches = self._in_place(call, masks)
             yield from (each._replace(tasks=where(are_few, each.tasks, 0)) for each in launches)
         if are_few != 1:
             launches = self._in_tiles(call, masks)
             yield from (each._replace(tasks=where(are_few, 0, each.tasks)) for each in launches)
+
+    def _in_place(self, call: Call, masks: Sequence[View]) -> Iterator[Launch]:
+        """Heads that share their keys are the rows of a tile, which then reads those once."""
+        (queries, keys, values), (out,) = call.inputs[:3], call.results
+        *batch, _, features = out.shape
+        rows, heads = [out, queries, *masks], batch[-1] if batch else 1
+        if not isinstance(heads, int) or any(
+            x.shape[-3:-2] not in ((), (1,)) for x in (keys, values)
+        ):
+            heads = 1
+        if heads > 1:
+            order = (*range(len(batch) - 1), len(batch), len(batch) - 1, len(batch) + 1)
+            rows = [x.broadcast_to((*batch, *x.shape[-2:])).transpose(order) for x in rows]
+        height = -(-heads // -(-heads // _MOST_HEADS)) if heads else 1
+        vectors = 1 << (_MOST_SUMS // height).bit_length() - 1
+        if isinstance(features, int):
+            vectors = min(vectors, max(-(-features // self.isa.lanes), 1))
+        ragged = features % (vectors * self.isa.lanes) != 0
+        code = replace(
+            self.code, value_vectors=vectors, ragged=ragged, in_halves=False, in_place=height
+        )
+        return self._attend(call, code, [*rows[:2], keys, values, *rows[2:]], *keys.shape[-2:])
 
     def _in_tiles(self, call: Call, masks: Sequence[View]) -> Iterator[Launch]:
         queries, keys, values = call.inputs[:3]
@@ -305,17 +335,17 @@ class Attention(Kernel):
         transposed = _scratch(call, (*batch, depth, count), _pitch(count))
         order = (*range(len(batch)), len(batch) + 1, len(batch))
         yield from self._copy(keys.transpose(order), transposed)
-        operands = [queries, transposed, values, *masks, *scales]
+        operands = [*call.results, queries, transposed, values, *masks, *scales]
         yield from self._attend(call, self.code, operands, count, depth)
 
     def _attend(
         self, call: Call, code: AttentionCode, operands: Sequence[View], count: Dim, depth: Dim
     ) -> Iterator[Launch]:
-        *batch, rows, features = call.results[0].shape
-        height = 1 if code.in_place else self.isa.usual_tile("float32")[1]
+        *batch, rows, features = operands[0].shape
+        height = code.in_place or self.isa.usual_tile("float32")[1]
         scores = call.scratch(call.threads * height * _pitch(count) * FLOAT)
         sizes = Sizes(depth, count, self._scale.address, scores, _pitch(count) * FLOAT)
-        views = [x.broadcast_to((*batch, *x.shape[-2:])) for x in (*call.results, *operands)]
+        views = [x.broadcast_to((*batch, *x.shape[-2:])) for x in operands]
         row_cost = product((count, depth + features, cycles(1 / 24)))
         for shape, strided in arrange((*batch, rows), views, keep_rows=True):
             grid = Grid.of(shape, features, even_share(rows, per_task(row_cost), height), features)

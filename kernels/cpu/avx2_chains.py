@@ -99,7 +99,7 @@ class Chains(PackingMicrokernel):
     def multiply(self, tile: Tile, inputs: PackedInputs) -> None:
         """The sums lie in memory: a chain's weights take the registers, and a spill picks a row."""
         v, lanes, first = tile.v, tile.v.isa.lanes, tile.weights.value
-        row_bytes = tile.vectors * _VECTOR
+        row_bytes = len(tile.totals[0]) * _VECTOR
         sums = v.scratch(len(tile.totals) * row_bytes)
         for row, (totals, offset) in enumerate(zip(tile.totals, inputs.offsets, strict=True)):
             v.store(sums + row * row_bytes, concatenate([x.value * offset for x in totals]))

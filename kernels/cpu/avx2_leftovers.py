@@ -134,6 +134,7 @@ class SmallWeights(Microkernel):
     window: int = DOT_BYTES
 
     records = (Leftovers,)
+    spans_panels = False
 
     def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
         panels, tap_bytes = layer.panels, layer.tap_bytes

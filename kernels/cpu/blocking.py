@@ -32,6 +32,7 @@ CACHE_BYTES = 384 * 1024
 _PANELS_PER_PACKING = 16  # with fewer, packing the same inputs again would show
 _FEW_TILES = 4  # for each thread
 _FEW_COLUMNS = 128
+_ONE_ROW_TASKS = 3  # for each thread
 
 
 class Work(NamedTuple):
@@ -68,6 +69,12 @@ def divide(code: GemmCode, isa: Isa, work: Work, threads: int) -> tuple[Grid, Si
     if isinstance(code.microkernel, PackingMicrokernel):
         return _by_blocks(work, code.height, code.step_bytes(isa), row_cost, threads)
     return _by_larger_side(work, code.height, code.step_bytes(isa), row_cost)
+
+
+def divide_one_row(code: GemmCode, work: Work, threads: int) -> Grid:
+    """A few long runs of panels for each thread."""
+    share = rounded_up(ceildiv(work.panels, _ONE_ROW_TASKS * threads), code.span)
+    return Grid.of(work.sizes, work.panels, 1, share if threads > 1 else work.panels)
 
 
 def _by_larger_side(work: Work, height: int, step_bytes: int, row_cost: Size) -> tuple[Grid, Size]:

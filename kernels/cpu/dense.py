@@ -21,7 +21,10 @@ from relayq.kernels.cpu.microkernel import Layer, Microkernel
 from relayq.kernels.cpu.packing import for_input, pack_panels
 from relayq.ops import int4, qnn
 from relayq.ops.formats import PRECISIONS
-from relayq.runtime.expressions import ceildiv, product
+from relayq.runtime.expressions import at_most, ceildiv, product, where
+
+# Smaller weights come from a cache, and do not repay compiling a kernel for one row.
+_STREAMED_BYTES = 48 * 1024
 
 
 class Dense(Kernel):
@@ -54,19 +57,27 @@ class Dense(Kernel):
         self, microkernel: Microkernel, height: int, vectors: int, spare: int = 0
     ) -> GemmCode:
         ragged = self.anchor.shape[-1] % (vectors * self.isa.lanes) != 0
-        code = GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
-        return replace(code, short_height=1) if _has_one_row(self.anchor) else code
+        return GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         *shape, columns = call.results[0].shape
         count, steps, width = fixed(self._weights.shape)
         weights, depth = Strided.of(self._weights.address, ()), self._depth_bytes
         more = (*self._arguments, *self.code.scratch(call, steps))
+        is_large = count * steps * width * DOT_BYTES >= _STREAMED_BYTES
+        may_stream = is_large and _has_one_row(self.anchor) and self.code.microkernel.spans_panels
+        is_one = at_most(product(shape), 1) if may_stream else 0
         for sizes, operands in arrange(shape, [*call.inputs, *call.results]):
             work = blocking.Work(sizes, count, steps, product((*sizes, depth)))
-            grid, step = blocking.divide(self.code, self.isa, work, call.threads)
-            panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, step)
-            yield launch(self.code, grid.tasks, grid, panels, *operands, *more)
+            panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, 0)
+            if is_one != 0:
+                code = self.code.for_one_row(fixed([columns])[0], self.isa)
+                grid = blocking.divide_one_row(code, work, call.threads)
+                yield launch(code, where(is_one, grid.tasks, 0), grid, panels, *operands, *more)
+            if is_one != 1:
+                grid, step = blocking.divide(self.code, self.isa, work, call.threads)
+                tasks, panels = where(is_one, 0, grid.tasks), panels._replace(prefetch_step=step)
+                yield launch(self.code, tasks, grid, panels, *operands, *more)
 
 
 class DenseInt4(Dense):

@@ -22,6 +22,8 @@ from relayq.runtime.program import round_up
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
 SHORT_TILE_ROWS = 2
+# A core fetches so many streams from memory about a quarter faster than one.
+ONE_ROW_PANELS = 4
 
 
 class Panels(NamedTuple):
@@ -59,7 +61,7 @@ class GemmCode:
     windowed: bool = False
     packed: bool = True  # else the right-hand side is a plain float matrix
     spare_bytes: int = 0  # of the depth, after its last whole word
-    short_height: int = SHORT_TILE_ROWS
+    span: int = 1  # panels that a tile takes side by side
 
     def step_bytes(self, isa: Isa) -> int:
         """Of a panel's weights, for each word of the inputs."""
@@ -72,6 +74,11 @@ class GemmCode:
             return replace(self, microkernel=microkernel)
         height = microkernel.heights[self.vectors - 1]
         return replace(self, microkernel=microkernel, height=height, spare_bytes=0)
+
+    def for_one_row(self, columns: int, isa: Isa) -> GemmCode:
+        """On the same packed weights, for a product that only memory bounds."""
+        ragged = columns % (ONE_ROW_PANELS * self.vectors * isa.lanes) != 0
+        return replace(self, height=1, span=ONE_ROW_PANELS, ragged=ragged)
 
     def scratch(self, call: Call, steps: int) -> list[Scratch]:
         """The last argument of a launch, if the microkernel packs its inputs."""
@@ -103,11 +110,11 @@ class _Gemm:
         if isinstance(code.microkernel, PackingMicrokernel):
             self._emit_by_tile(code.microkernel)
             return
-        with v.loop(piece.first_column, piece.end_column) as index:
+        with v.loop(piece.first_column, piece.end_column, code.span) as index:
             panel = self._panel(index // self.panels.group_panels, index)
             # Between them, the tiles of a panel fetch the one after it.
             self._look_ahead(panel.address, self.panels.panel_bytes)
-            for row, height in tiles(v, piece, code.height, code.short_height):
+            for row, height in tiles(v, piece, code.height):
                 with self._tile(panel, row, height) as tile:
                     first = tile.weights.value
                     for run in self._runs(row, height, panel.channel_offset):
@@ -120,11 +127,11 @@ class _Gemm:
         room = Room(v, scratch.address + v.thread * scratch.thread_bytes, self.arguments)
         block_bytes = (piece.end_column - piece.first_column) * self.panels.panel_bytes
         self._look_ahead(self._panel(zero, piece.first_column).address, block_bytes)
-        for row, height in tiles(v, piece, self.code.height, self.code.short_height):
+        for row, height in tiles(v, piece, self.code.height):
             runs = self._runs(row, height, zero)
             inputs = microkernel.pack_inputs(room, height, self.code.vectors, runs)
             with (
-                v.loop(piece.first_column, piece.end_column) as index,
+                v.loop(piece.first_column, piece.end_column, self.code.span) as index,
                 self._tile(self._panel(zero, index), row, height) as tile,
             ):
                 microkernel.multiply(tile, inputs)
@@ -159,7 +166,9 @@ class _Gemm:
     def _tile(self, panel: Panel, first_row: Value, height: int) -> Iterator[Tile]:
         """Starts the sums, and stores them once the body has added to them."""
         v, piece, code, rows = self.v, self.piece, self.code, self._rows(first_row, height)
-        self.out.prefetch(piece.outer, rows, panel.column, self.width)
+        self.out.prefetch(piece.outer, rows, panel.column, self.width * code.span)
+        left = piece.end_column - 1 - panel.number  # a panel past the last repeats it
+        offsets = [left.minimum(n) * self.panels.panel_bytes for n in range(1, code.span)]
         tile = Tile(
             v,
             code.vectors,
@@ -167,14 +176,15 @@ class _Gemm:
             weights=Variable(panel.address),
             stride=self.step_bytes if code.packed else self.panels.weights.row_stride,
             columns=None if code.packed else panel.columns,
-            ahead=self.ahead,
+            ahead=self.panels.panel_bytes * code.span if offsets else self.ahead,
             prefetch_step=self.panels.prefetch_step,
             arguments=self.arguments,
+            panel_offsets=[0, *offsets],
         )
         if code.microkernel.sums == "int32":  # a panel starts with the zero point's share of each
             starts = code.microkernel.next_weights(tile)
         else:
-            starts = [v.constant(0, "float32", v.isa.lanes)] * code.vectors
+            starts = [v.constant(0, "float32", v.isa.lanes)] * (code.vectors * code.span)
         tile.totals = [[Variable(start) for start in starts] for _ in rows]
         yield tile
         sums = [[total.value for total in row] for row in tile.totals]
@@ -196,19 +206,21 @@ class _Gemm:
         return v.load(address, f"uint{8 * spare}").splat(repeats).view("int32")
 
 
-def tiles(
-    v: Builder, piece: Piece, height: int, short_height: int = SHORT_TILE_ROWS
-) -> Iterator[tuple[Value, int]]:
-    """Runs its `for` body twice: in a loop over whole tiles, and in one over the last, short ones.
+def tiles(v: Builder, piece: Piece, height: int) -> Iterator[tuple[Value, int]]:
+    """Runs its `for` body twice: in a loop over whole tiles, and for a last, short one.
 
     It gives the tile's first row and its height, which may reach past the piece's end.
     """
+    if height == 1:
+        with v.loop(piece.first_row, piece.end_row) as row:
+            yield row, 1
+        return
     rest = (piece.end_row - piece.first_row) % height
     end = (rest > SHORT_TILE_ROWS).select(piece.end_row, piece.end_row - rest)
     with v.loop(piece.first_row, end, height) as row:
         yield row, height
-    with v.loop(end, piece.end_row, short_height) as row:
-        yield row, short_height
+    with v.when(end < piece.end_row):
+        yield end, SHORT_TILE_ROWS
 
 
 def product(

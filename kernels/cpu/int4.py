@@ -6,7 +6,6 @@ column. Then it has the packed words, each of which serves two steps of uint8 in
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -76,7 +75,7 @@ class Int4(Microkernel):
         tile.weights.value += ((run.nbytes // run_bytes + DOT_BYTES - 1) & -DOT_BYTES) * width
         twice = [lane // 2 for lane in range(2 * lanes)]
         with v.loop(0, run.nbytes, run_bytes) as first:
-            loaded = (v.load(table.value + at, "int8", lanes) for at in range(0, width, lanes))
+            loaded = (v.load(at, "int8", lanes) for at in tile.places(table.value, lanes))
             yield first, [x.shuffle(twice).cast("int16").view("uint16") for x in loaded]
             table.value += width
 
@@ -97,24 +96,26 @@ class Avx2Int4(Int4):
     """Weights so small cannot saturate: a whole run is added in 16 bits, and then multiplied."""
 
     def accumulate(self, tile: Tile, run: Run) -> None:
-        v, lanes = tile.v, tile.v.isa.lanes
+        v, zero = tile.v, tile.v.constant(0, "int16", 2 * tile.v.isa.lanes)
+        eights = v.constant(int4.OFFSET, "int8", DOT_BYTES * v.isa.lanes)
+        # One row takes the offset's share from its sums, which may wrap until then. That is
+        # quicker than to take it from each weight.
+        is_late = len(tile.totals) == 1
         for first, multipliers in self._runs(tile, run):
-            zero = v.constant(0, "int16", 2 * lanes)
             sums = [[Variable(zero) for _ in totals] for totals in tile.totals]
+            share = Variable(zero)
             for offset, words in self._words(tile, first):
                 for step in range(2):
-                    weights = list(map(functools.partial(_small_weights, step), words))
+                    weights = [(word >> 4 * step & 0x0F0F0F0F).view("int8") for word in words]
+                    weights = weights if is_late else [vector - eights for vector in weights]
                     for halves, source in zip(sums, run.sources, strict=True):
                         x = _inputs(tile, source + offset, step)
+                        share.value += byte_pairs(x, eights) if is_late else zero
                         for half, vector in zip(halves, weights, strict=True):
                             half.value += byte_pairs(x, vector)
             for totals, halves in zip(tile.totals, sums, strict=True):
                 for total, half, factor in zip(totals, halves, multipliers, strict=True):
-                    total.value = v.isa.dot_halves(total.value, half.value, factor)
-
-
-def _small_weights(step: int, word: Value) -> Value:
-    return (word >> 4 * step & 0x0F0F0F0F).view("int8") - int4.OFFSET
+                    total.value = v.isa.dot_halves(total.value, half.value - share.value, factor)
 
 
 def _inputs(tile: Tile, address: Value, step: int) -> Value:

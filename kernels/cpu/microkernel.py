@@ -6,7 +6,8 @@ the inputs. The loops over tiles, the edges, the threads and the epilogue are in
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -53,20 +54,33 @@ class Tile:
     """The sums in registers, and their place in a panel."""
 
     v: Builder
-    vectors: int
+    vectors: int  # of each panel
     panel: Value  # its number
     weights: Variable  # the address of the next step
     stride: Index  # from step to step
     columns: Value | None  # how many may be read, where that is not all
-    ahead: Variable  # the next address to prefetch
+    # The next address to prefetch; or how far ahead of itself each panel's step is to fetch.
+    ahead: Variable | Value
     prefetch_step: Value
     arguments: list[Any]
+    panel_offsets: Sequence[Index] = (0,)  # a tile of one row spans several panels
     totals: list[list[Variable]] = field(default_factory=list)  # by row and vector
 
     def next_step(self) -> Value:
         address = self.weights.value
         self.weights.value += self.stride
+        if not isinstance(self.ahead, Variable):
+            assert isinstance(self.stride, int)
+            for offset, line in itertools.product(
+                self.panel_offsets, range(0, self.stride, CACHE_LINE)
+            ):
+                self.v.prefetch(address + self.ahead + offset + line)
         return address
+
+    def places(self, first: Value, vector_bytes: int) -> list[Value]:
+        """The address of each vector, from that of the first panel's first."""
+        skips = range(0, self.vectors * vector_bytes, vector_bytes)
+        return [first + offset + skip for offset in self.panel_offsets for skip in skips]
 
     def pairs_of_steps(self, run: Run) -> Iterator[Value]:
         """Runs its `for` body once, in a loop over the offsets of a run's whole pairs of words."""
@@ -76,6 +90,8 @@ class Tile:
 
     def prefetch(self, steps: int, lines: int = 1) -> None:
         """Fetch the share of later weights that falls to so many steps."""
+        if not isinstance(self.ahead, Variable):
+            return
         for line in range(lines):
             self.v.prefetch(self.ahead.value + line * CACHE_LINE)
         self.ahead.value += steps * self.prefetch_step
@@ -90,6 +106,7 @@ class Microkernel:
     cost: float = 1  # the vector instructions of one step, for each vector of sums
 
     records: ClassVar[tuple[type[Any], ...]] = ()  # the types of its own launch arguments
+    spans_panels: ClassVar[bool] = True  # whether it finds all its weights by `Tile.places`
 
     @property
     def sums(self) -> str:
@@ -112,10 +129,10 @@ class Microkernel:
         return self.dtype != "uint8" or zero_point == isa.code_offset
 
     def next_weights(self, tile: Tile) -> list[Value]:
-        v, lanes, address, count = tile.v, tile.v.isa.lanes, tile.next_step(), tile.columns
+        v, lanes, count = tile.v, tile.v.isa.lanes, tile.columns
         return [
-            v.load(address + n * DOT_BYTES, self.sums, lanes, None if count is None else count - n)
-            for n in range(0, tile.vectors * lanes, lanes)
+            v.load(address, self.sums, lanes, None if count is None else count - n * lanes)
+            for n, address in enumerate(tile.places(tile.next_step(), lanes * DOT_BYTES))
         ]
 
     def accumulate(self, tile: Tile, run: Run) -> None:
@@ -175,6 +192,6 @@ class NarrowWeights(Microkernel):
         return 2 * columns
 
     def next_weights(self, tile: Tile) -> list[Value]:
-        size, address = 2 * tile.v.isa.lanes, tile.next_step()
-        pairs = (tile.v.load(address + n * size, "int8", size) for n in range(tile.vectors))
+        size = 2 * tile.v.isa.lanes
+        pairs = (tile.v.load(at, "int8", size) for at in tile.places(tile.next_step(), size))
         return [pair.cast("int16").view("int32") for pair in pairs]

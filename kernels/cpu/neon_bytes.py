@@ -78,6 +78,8 @@ class ByteBlocks(Microkernel):
     Each two steps are packed together, so that a vector has both words of two columns.
     """
 
+    spans_panels = False
+
     def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
         panels = layer.panels.copy(order="C")
         count, steps, width = panels[:, 1:].shape

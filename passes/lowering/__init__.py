@@ -8,6 +8,7 @@ from relayq.passes.lowering.layout import ConvertLayout, PadNarrowInputs
 from relayq.passes.lowering.masks import NarrowMasks
 from relayq.passes.lowering.pools import SeparateMaxPools
 from relayq.passes.lowering.rescales import LowerRescales
+from relayq.passes.lowering.rotary import FuseRotary
 from relayq.passes.lowering.rotations import LowerRotations
 from relayq.passes.lowering.rows import ComputeUsedRows
 
@@ -15,6 +16,7 @@ __all__ = [
     "ComputeUsedRows",
     "ConvertLayout",
     "FuseOps",
+    "FuseRotary",
     "GroupQueries",
     "LowerAssignments",
     "LowerRescales",

@@ -64,3 +64,12 @@ def test_one_kernel_rotates_and_finds_row_scales(target):
     x = np.random.default_rng(0).integers(-99, 99, (19, 128)).astype(np.float32)
     outputs = list(qnn.quantize_rows(ops.hadamard(var("x", x.shape), size=64)))
     assert check(outputs, None, target, {"x": x}, tolerance=0)[0] == "hadamard, quantize rows"
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_one_row_of_a_large_layer(target, dtype):
+    rng = np.random.default_rng(0)
+    x = var("x", (1, 1, 416), dtype)
+    layers = (int4_weights(rng, (275, 416), 32, extreme) for extreme in (False, True))
+    y = [qnn.dense(x, weights, zero_point=0) for weights in layers]
+    check(y, rng, target, {"x": np.maximum(draw(rng, x.shape, dtype), 200)})

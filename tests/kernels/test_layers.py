@@ -218,3 +218,25 @@ def test_coarse_attention_does_not_overflow_on_equal_extremes(target, keys):
     y = ops.attention(*map(var, shapes, shapes.values()), scale=0.1, coarse=True)
     feed = {name: np.full(shape, -2, np.float32) for name, shape in shapes.items()}
     assert "attention int16" in check(y, None, target, feed, tolerance=1e-2)
+
+
+@every_type
+@pytest.mark.parametrize("columns", [128, 403])
+def test_one_row_takes_several_panels_at_once(target, dtype, columns):
+    rng = np.random.default_rng(columns)
+    y = layer(rng, ops.dense, var("x", (1, 1, 401), dtype), (columns, 401))
+    check(y + var("residual", y.shape, y.dtype), rng, target)
+
+
+def test_one_row_with_a_scale_of_its_own(target):
+    rng = np.random.default_rng(0)
+    codes = qnn.quantize_rows(var("x", (1, 400)))[0]
+    check(qnn.dense(codes, weights_for(rng, (403, 400), "uint8"), zero_point=0), rng, target)
+
+
+@pytest.mark.parametrize(("heads", "queries", "features"), [(3, 1, 64), (7, 2, 20), (2, 3, 136)])
+def test_heads_that_share_their_keys_attend_together(target, heads, queries, features):
+    query, mask = var("q", (2, heads, queries, 24)), var("mask", (queries, 37))
+    keys, values = var("k", (2, 1, 37, 24)), var("v", (2, 1, 37, features))
+    y = ops.attention(query, keys, values, mask, scale=0.3)
+    assert check(y, np.random.default_rng(0), target) == ["attention float32"]
