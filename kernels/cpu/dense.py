@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,14 +18,26 @@ from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.int4 import RUNS
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.microkernel import Layer, Microkernel
+from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed
 from relayq.kernels.cpu.packing import for_input, pack_panels
 from relayq.ops import int4, qnn
 from relayq.ops.formats import PRECISIONS
-from relayq.runtime.expressions import at_most, ceildiv, product, where
+from relayq.runtime import paging
+from relayq.runtime.expressions import Size, at_most, ceildiv, product, where
+from relayq.runtime.program import round_up
 
 # Smaller weights come from a cache, and do not repay compiling a kernel for one row.
 _STREAMED_BYTES = 48 * 1024
+# Packing takes several times the weights' memory, so a large layer is cut along its columns.
+_PART_WEIGHTS, _PART_COLUMNS = 2 << 20, 256
+
+
+class _Part(NamedTuple):
+    """Some columns of a layer."""
+
+    columns: range
+    code: GemmCode
+    packed: Packed
 
 
 class Dense(Kernel):
@@ -37,47 +50,60 @@ class Dense(Kernel):
         return has_fixed_weights(anchor) and (anchor.inputs[1].rank == 2 or is_pointwise(anchor))
 
     def prepare(self) -> None:
-        data, weights = self.anchor.inputs[0], self.anchor.inputs[1].value
-        zero_point = self.anchor.attrs.get("zero_point", 0)
-        weights, zero_point = for_input(weights, data.dtype, zero_point, self.isa)
-        columns, depth = weights.shape[:2]
-        height, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
-        self._depth_bytes = depth * weights.itemsize
-        panels = pack_panels(weights.reshape(1, columns, 1, depth), vectors, self.isa, zero_point)
-        is_single = _has_one_row(self.anchor)
-        layer = Layer(
-            panels, self._depth_bytes, columns, zero_point, self.is_dynamic, has_one_row=is_single
-        )
-        microkernel = self.isa.microkernel(data.dtype)
-        code = self._code(microkernel, height, vectors, self._depth_bytes % DOT_BYTES)
-        self.code = code.fitted(layer)
-        self._weights, self._arguments = self.code.microkernel.pack(layer, self.isa, self.constants)
+        data, weights = self.anchor.inputs
+        columns, depth = fixed(weights.shape[:2])
+        self._depth_bytes = depth * np.dtype(data.dtype).itemsize
+        count = columns * depth // _PART_WEIGHTS
+        step = round_up(-(-columns // max(count, 1)), _PART_COLUMNS)
+        self._parts = []
+        for first in range(0, columns, step):
+            some = range(first, min(first + step, columns))
+            self._parts.append(_Part(some, *self._pack(slice(some.start, some.stop), len(some))))
+            paging.release((weights if weights.is_const else weights.inputs[0]).value)
+        self.code = self._parts[0].code
 
-    def _code(
-        self, microkernel: Microkernel, height: int, vectors: int, spare: int = 0
-    ) -> GemmCode:
-        ragged = self.anchor.shape[-1] % (vectors * self.isa.lanes) != 0
+    def _pack(self, some: slice, columns: int) -> tuple[GemmCode, Packed]:
+        data, weights = self.anchor.inputs[0], self.anchor.inputs[1].value[some]
+        zero_point, depth = self.anchor.attrs.get("zero_point", 0), self._depth_bytes
+        weights, zero_point = for_input(weights, data.dtype, zero_point, self.isa)
+        height, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
+        panels = pack_panels(weights.reshape(1, columns, 1, -1), vectors, self.isa, zero_point)
+        is_single = _has_one_row(self.anchor)
+        layer = Layer(panels, depth, columns, zero_point, self.is_dynamic, has_one_row=is_single)
+        code = self._code(self.isa.microkernel(data.dtype), height, vectors, columns).fitted(layer)
+        return code, code.microkernel.pack(layer, self.isa, self.constants)
+
+    def _code(self, microkernel: Microkernel, height: int, vectors: int, columns: int) -> GemmCode:
+        ragged, spare = columns % (vectors * self.isa.lanes) > 0, self._depth_bytes % DOT_BYTES
         return GemmCode(microkernel, height, vectors, self.epilogue, ragged, spare_bytes=spare)
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        *shape, columns = call.results[0].shape
-        count, steps, width = fixed(self._weights.shape)
-        weights, depth = Strided.of(self._weights.address, ()), self._depth_bytes
-        more = (*self._arguments, *self.code.scratch(call, steps))
-        is_large = count * steps * width * DOT_BYTES >= _STREAMED_BYTES
-        may_stream = is_large and _has_one_row(self.anchor) and self.code.microkernel.spans_panels
-        is_one = at_most(product(shape), 1) if may_stream else 0
-        for sizes, operands in arrange(shape, [*call.inputs, *call.results]):
-            work = blocking.Work(sizes, count, steps, product((*sizes, depth)))
-            panels = Panels(weights, steps * width * DOT_BYTES, depth, count, columns, 0, 0)
-            if is_one != 0:
-                code = self.code.for_one_row(fixed([columns])[0], self.isa)
-                grid = blocking.divide_one_row(code, work, call.threads)
-                yield launch(code, where(is_one, grid.tasks, 0), grid, panels, *operands, *more)
-            if is_one != 1:
-                grid, step = blocking.divide(self.code, self.isa, work, call.threads)
-                tasks, panels = where(is_one, 0, grid.tasks), panels._replace(prefetch_step=step)
-                yield launch(self.code, tasks, grid, panels, *operands, *more)
+        *shape, _ = call.results[0].shape
+        for part in self._parts:
+            first = (*[0] * len(shape), part.columns.start)
+            results = [view.slice(first, (*shape, len(part.columns))) for view in call.results]
+            for sizes, operands in arrange(shape, [*call.inputs, *results]):
+                yield from self._launches(call, part, sizes, operands)
+
+    def _launches(
+        self, call: Call, part: _Part, sizes: Sequence[Size], operands: Sequence[Strided]
+    ) -> Iterator[Launch]:
+        code, (weights, arguments), columns = part.code, part.packed, len(part.columns)
+        (count, steps, width), depth = fixed(weights.shape), self._depth_bytes
+        panel_bytes = steps * width * DOT_BYTES
+        panels = Panels(Strided.of(weights.address, ()), panel_bytes, depth, count, columns, 0, 0)
+        more = (*operands, *arguments, *code.scratch(call, steps))
+        work = blocking.Work(sizes, count, steps, product((*sizes, depth)))
+        may_stream = count * panel_bytes >= _STREAMED_BYTES and code.microkernel.spans_panels
+        is_one = at_most(product(sizes), 1) if may_stream and _has_one_row(self.anchor) else 0
+        if is_one != 0:
+            wide = code.for_one_row(columns, self.isa)
+            grid = blocking.divide_one_row(wide, work, call.threads)
+            yield launch(wide, where(is_one, grid.tasks, 0), grid, panels, *more)
+        if is_one != 1:
+            grid, step = blocking.divide(code, self.isa, work, call.threads)
+            panels = panels._replace(prefetch_step=step)
+            yield launch(code, where(is_one, 0, grid.tasks), grid, panels, *more)
 
 
 class DenseInt4(Dense):
@@ -89,16 +115,15 @@ class DenseInt4(Dense):
     def description(self) -> str:
         return f"dense {PRECISIONS[self.anchor.inputs[0].dtype]} by int4"
 
-    def prepare(self) -> None:
-        data, weights = self.anchor.inputs
-        columns, depth = fixed(weights.shape)
-        run = next(n for n in RUNS if depth % n == weights.attrs["group_size"] % n == 0)
+    def _pack(self, some: slice, columns: int) -> tuple[GemmCode, Packed]:
+        (data, weights), zero_point = self.anchor.inputs, self.anchor.attrs["zero_point"]
+        stored, groups = weights.inputs[0].value[some], int4.groups_of(weights).of(some)
+        run = next(n for n in RUNS if weights.shape[1] % n == groups.size % n == 0)
         microkernel = replace(self.isa.for_int4(data.dtype), run=run)
         _, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
-        self.code = self._code(microkernel, microkernel.heights[vectors - 1], vectors)
-        width, zero_point = vectors * self.isa.lanes, self.anchor.attrs["zero_point"]
-        self._weights = self.constants.add(microkernel.panels(weights, width, zero_point, self.isa))
-        self._depth_bytes, self._arguments = depth * np.dtype(data.dtype).itemsize, ()
+        panels = microkernel.panels(stored, groups, vectors, zero_point, self.isa)
+        code = self._code(microkernel, microkernel.heights[vectors - 1], vectors, columns)
+        return code, Packed(self.constants.add(panels))
 
 
 def _has_one_row(layer: Node) -> bool:

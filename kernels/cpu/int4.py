@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relayq.ir import Array, Node, fixed
+from relayq.ir import Array
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.avx2 import byte_pairs
 from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Variable
@@ -33,15 +33,20 @@ class Int4(Microkernel):
 
     run: int = RUNS[0]  # weights that share a multiplier
 
-    def panels(self, weights: Node, width: int, zero_point: int, isa: Isa) -> Array:
+    def panels(
+        self, stored: Array, groups: int4.Groups, vectors: int, zero_point: int, isa: Isa
+    ) -> Array:
         """(panels, rows, width) words."""
-        (columns, depth), (multipliers, size) = fixed(weights.shape), int4.groups_of(weights)
-        runs, stored = depth // self.run, weights.inputs[0].value
+        (columns, depth), (multipliers, size) = (len(stored), 2 * stored.shape[1]), groups
+        runs, width = depth // self.run, vectors * isa.lanes
         if self.dtype == "int16":  # a word's halves then hold neighbours
             stored = stored.reshape(-1, DOT_BYTES)[:, [0, 2, 1, 3]].reshape(stored.shape)
         starts = np.zeros((columns, 1), np.int32)
         if self.dtype == "uint8" and (offset := isa.code_offset - zero_point):
-            starts[:, 0] = offset * int4.codes_of(weights).sum(1, np.int32)
+            codes = int4.unpack.evaluate(
+                stored, multipliers, shape=(columns, depth), group_size=size
+            )
+            starts[:, 0] = offset * codes.sum(1, np.int32)
         by_run = np.zeros((columns, round_up(runs, DOT_BYTES)), np.int8)
         by_run[:, :runs] = multipliers[:, np.arange(runs) * self.run // size]
         parts = (starts, by_run, np.ascontiguousarray(stored).view(np.int32))

@@ -19,7 +19,7 @@ from relayq.ir import ITEM, Function, Node, Shape, Symbolic, TensorType, dims, w
 from relayq.ir.rewriting import specialize_attr
 from relayq.kernels.common.kernel import Kernel
 from relayq.passes.lowering.fuse import computed_nodes
-from relayq.runtime import expressions
+from relayq.runtime import expressions, paging
 from relayq.runtime.expressions import Number, Size
 from relayq.runtime.program import Block, Buffer, Output, Program, Reserve, Storage, capacity_of
 from relayq.runtime.shapes import named_sizes
@@ -27,6 +27,7 @@ from relayq.runtime.views import ConstantPool, View
 
 # Large enough for the system to back with huge pages; only what is used becomes resident.
 _POOL_BLOCK_BYTES = 32 << 20
+_LEAST_UNCOPIED_BYTES = 4 << 20  # such a constant is a table, of which few rows are read
 _TYPICAL_SIZE = 256  # of a symbol, for laying out an arena; a batch is taken to be 1
 
 
@@ -80,8 +81,11 @@ class Scheduler:
             if node not in self.computed and (make := self.device.kernel_for(node)):
                 kernel = self.kernels[node] = make(node, constants=pool)
                 for position, x in enumerate(node.inputs):
-                    if x.is_const and position not in kernel.packed and x not in self._constants:
+                    if not x.is_const or x in self._constants:
+                        continue
+                    if position not in kernel.packed and x.value.nbytes < _LEAST_UNCOPIED_BYTES:
                         self._constants[x] = pool.add(x.value)
+                    paging.release(x.value)
             self.computed.add(node)
             for body in bodies_of(node):
                 self._choose_kernels(body, pool)

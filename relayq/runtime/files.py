@@ -64,10 +64,13 @@ def open_input(path: PathLike, what: str) -> Iterator[BinaryIO]:
 
 def read_bytes(path: PathLike, what: str) -> bytes:
     with open_input(path, what) as stream:
-        size = os.fstat(stream.fileno()).st_size
-        require_memory(size, f"{what} {quoted(path)}")
-        # Without a size, `read` holds the contents twice. A pipe's is not known.
-        return stream.read(size) + stream.read()
+        require_memory(os.fstat(stream.fileno()).st_size, f"{what} {quoted(path)}")
+        return read_all(stream)
+
+
+def read_all(stream: BinaryIO) -> bytes:
+    """Without a size, `read` holds the contents twice. A pipe's is not known."""
+    return stream.read(os.fstat(stream.fileno()).st_size) + stream.read()
 
 
 def read_text(path: PathLike, what: str) -> str:

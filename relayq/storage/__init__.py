@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import shutil
+
 from relayq.backend.snapshots import note_file
 from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
-from relayq.runtime.files import PathLike, atomic_write, quoted, read_bytes
+from relayq.runtime import paging
+from relayq.runtime.files import PathLike, atomic_write, open_input, quoted, read_all
+from relayq.runtime.limits import require_memory
 from relayq.runtime.system import IMPORTING
 from relayq.storage import container, parsed
 from relayq.storage.checks import require_storable
@@ -24,8 +30,7 @@ def save(mod: IRModule, path: PathLike) -> None:
 
 def load(path: PathLike) -> IRModule:
     """Read what `save` wrote. Nothing in the file is executed."""
-    # Not mapped: whoever changed the file would change the module, or crash the process.
-    contents = read_bytes(path, "the model")
+    contents = _contents(path)
     try:
         mod = _migrated(*_read(contents))
     except Error as problem:
@@ -35,7 +40,18 @@ def load(path: PathLike) -> IRModule:
     return mod
 
 
-def _read(contents: bytes) -> tuple[IRModule, int]:
+def _contents(path: PathLike) -> container.Contents:
+    """Only a copy is mapped: whoever changed the file would change the module, or crash us."""
+    with open_input(path, "the model") as stream:
+        size = os.fstat(stream.fileno()).st_size
+        require_memory(size, f"the model {quoted(path)}")
+        pages = paging.mapped(size, functools.partial(shutil.copyfileobj, stream))
+        if pages is None and size:
+            stream.seek(0)
+        return read_all(stream) if pages is None else pages
+
+
+def _read(contents: container.Contents) -> tuple[IRModule, int]:
     digest = container.digest_of(contents)
     with container.checked(contents):
         text, arrays, version = container.read(contents)

@@ -6,17 +6,20 @@ import contextlib
 import hashlib
 import json
 import math
+import mmap
 import struct
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from relayq.errors import Error
 from relayq.ir import Array
 from relayq.ir.types import DTYPES, require
+
+Contents: TypeAlias = bytes | mmap.mmap
 
 VERSION = 2
 MAX_GRAPH_BYTES = 64 * 2**20
@@ -54,12 +57,12 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def digest_of(contents: bytes) -> bytes:
+def digest_of(contents: Contents) -> bytes:
     return contents[-_DIGEST_BYTES:]
 
 
 @contextlib.contextmanager
-def checked(contents: bytes) -> Iterator[None]:
+def checked(contents: Contents) -> Iterator[None]:
     """Another thread takes the checksum while the block reads. Damage is the error that counts."""
     require(
         _MAGIC.startswith(contents[: len(_MAGIC)]),
@@ -80,7 +83,7 @@ def checked(contents: bytes) -> Iterator[None]:
         require(digest.digest() == digest_of(contents), _DAMAGED)
 
 
-def read(contents: bytes) -> tuple[str, list[Array], int]:
+def read(contents: Contents) -> tuple[str, list[Array], int]:
     """The text, read-only arrays that share the memory of `contents`, and the version."""
     body = memoryview(contents)[:-_DIGEST_BYTES]
     _, version, graph_size = _HEADER.unpack_from(body)

@@ -7,6 +7,7 @@ A rotation then mixes the channels of both sides alike, so that no value stands 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from relayq.passes.quantization.layers import channel_axis, channel_shape
 from relayq.passes.quantization.source_units import Gain, with_gains
 from relayq.passes.quantization.traits import has_rows, is_elementwise
 from relayq.passes.simplification.matching import constant
+from relayq.runtime.paging import paged
 
 
 class Balance(NamedTuple):
@@ -91,6 +93,8 @@ def balanced(mod: IRModule, balances: Mapping[Group, Balance]) -> Balanced:
     """A float module with the balances applied, and with a record of their gains."""
     function = mod.main
     chosen = {layer: balance for group, balance in balances.items() for layer in group}
+    makers = [functools.partial(_balanced_weights, *pair) for pair in chosen.items()]
+    weights = dict(zip(chosen, paged(makers, [x.inputs[1].value for x in chosen]), strict=True))
     nodes = {param: param for param in function.params}
     rescaled: dict[Node, Node] = {}
     rotated: dict[Node, Node] = {}
@@ -99,17 +103,15 @@ def balanced(mod: IRModule, balances: Mapping[Group, Balance]) -> Balanced:
         nodes[old] = node = old.with_inputs(operands)
         if old not in chosen:
             return node
-        (x, weight), (gain, shift, size) = operands, chosen[old]
+        (x, weight), (_, shift, size) = operands, chosen[old]
         if old.inputs[0] not in rescaled:
             product = _rescaled(x, chosen[old], old)
             sources = gained_tensors(old, chosen[old])
             rescaled.update(zip(sources, (product, product.inputs[0]), strict=False))
-        scaled = (by_group(old) / spread(gain, old)).reshape(weight.value.shape)
         x = rescaled[old.inputs[0]]
         if size:
             x = rotated.setdefault(x, ops.hadamard(x, size=size))
-            scaled = rotation.rotated(scaled, size=size) / size
-        node = node.with_inputs([x, constant(scaled, "float32")])
+        node = node.with_inputs([x, constant(weights[old], "float32")])
         if shift is not None:
             offset = const(weight.value @ shift.astype(np.float64), "float32")
             node = (node.replace(name=None) + offset).replace(name=old.name, origin=old.origin)
@@ -123,6 +125,13 @@ def balanced(mod: IRModule, balances: Mapping[Group, Balance]) -> Balanced:
         for index, x in enumerate(gained_tensors(group[0], balance))
     ]
     return Balanced(with_gains(mod, gains), nodes, rescaled)
+
+
+def _balanced_weights(layer: Node, balance: Balance) -> Array:
+    scaled = (by_group(layer) / spread(balance.gain, layer)).reshape(layer.inputs[1].value.shape)
+    if size := balance.rotation:
+        scaled = rotation.rotated(scaled, size=size) / size
+    return np.asarray(scaled, np.float32)
 
 
 def _layer_names(group: Group) -> tuple[str, ...]:

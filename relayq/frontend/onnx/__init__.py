@@ -35,10 +35,12 @@ def import_model(
     *,
     expose_state: bool = False,
     constants: Mapping[str, Array] | None = None,
+    weights: Mapping[str, Array] | None = None,
 ) -> tuple[IRModule, dict[str, Array]]:
     """`from_onnx`. The inputs named in `constants` take those values and are inputs no more.
 
     A caller that passes `constants`, even empty, is asked for more of them by `NeedsValues`.
+    `weights` are initializers that the graph is without.
     """
     source, builder = load(proto), Builder()
     graph = source.model.graph
@@ -48,6 +50,9 @@ def import_model(
     scope = Scope(model, default_opset(source.model.opset_import, 1))
     stored = {tensor.name for tensor in graph.initializer}
     stored |= {tensor.values.name for tensor in graph.sparse_initializer}
+    for name, value in (weights or {}).items():
+        scope.constant(name, value, weight=True)
+        stored.add(name)
     given = stored | {value.name for value in graph.input}
     needed = schedule(graph.node, (output.name for output in graph.output), given)
     _require_known_operators(scope, needed)

@@ -43,7 +43,8 @@ def convert(
     kept = [v for node in model.graph for v in node.outputs if KEPT_AXIS in v.meta]
     name_tensors(model.graph, input_names, root)
 
-    mod, params = import_model(onnx_ir.to_proto(model))
+    weights = _taken_weights(model.graph)
+    mod, params = import_model(onnx_ir.to_proto(model), weights=weights)
     # Outputs are named last: the tensor `logits` is also the layer `fc`, and may come twice.
     tensors = dict(zip(mod.main.output_names, mod.main.outputs, strict=True))
     named = {node.name: node for node in mod.main.nodes} | tensors
@@ -68,6 +69,13 @@ def _to_onnx(program: Any, root: str) -> tuple[Any, Any]:
         _require_stateless(program, root)
         _require_known_operators(program, root)
         return program, InlinePass()(internals.to_onnx(program, operators.registry(), OPSET)).model
+
+
+def _taken_weights(graph: Any) -> dict[str, Array]:
+    """Left in the graph, they would be copied twice, and a protobuf holds at most 2 GB."""
+    stored = graph.initializers
+    names = [name for name, value in stored.items() if value.dtype == onnx_ir.DataType.FLOAT]
+    return {name: stored.pop(name).const_value.numpy() for name in names}
 
 
 def _squeeze_reason(kept: Any, root: str) -> str:
