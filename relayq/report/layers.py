@@ -105,8 +105,11 @@ def _integer_row(layer: Layer, macs: int, chosen_because: str) -> LayerRow:
     weight_scale = None if attrs["weight_scale"] is None else np.array(attrs["weight_scale"])
     # A recurrence takes floats, and rounds them itself.
     precision = PRECISIONS.get(layer.nodes[0].inputs[0].dtype, "int8")
+    weights, bits = layer.nodes[0].inputs[1], 8
+    if weights.op is int4.unpack:
+        bits = 4
+        reason += f" Its weights have 4 bits, in groups of {weights.attrs['group_size']}."
     reason = f"{reason} {chosen_because}".rstrip()
-    bits = 4 if layer.nodes[0].inputs[1].op is int4.unpack else 8
     return LayerRow(
         layer.name, layer.kind, precision, reason, macs, weight_scale, scale, zero_point, bits
     )

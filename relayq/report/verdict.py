@@ -56,7 +56,7 @@ class Verdict:
             for name, estimate in self.estimates.items()
             if (parts := self._of_output(estimate, measured.get(name), on))
         ]
-        lines += [self._formats(), f"Weights: {self.weight_bytes:,} bytes."]
+        lines += [self._formats(), self._weights()]
         if own := [f"{row.name} ({decibel_text(row.own_sqnr_db)} dB)" for row in worst]:
             lines.append(f"Largest errors of their own: {', '.join(own)}.")
         if "int8" in self.shares and (slow := self._slowest()):
@@ -86,6 +86,11 @@ class Verdict:
             for kind, share in self.shares.items()
         ]
         return f"Multiply-adds: {', '.join(parts) or 'none'}."
+
+    def _weights(self) -> str:
+        bits = [row.weight_bits for row in self.layers if row.weight_bits]
+        packed = f", with 4 bits in {bits.count(4)} of {len(bits)} layers" if 4 in bits else ""
+        return f"Weights: {self.weight_bytes:,} bytes{packed}."
 
     def _slowest(self) -> list[str]:
         wide = [row for row in self.layers if row.precision != "int8" and row.macs]

@@ -23,7 +23,8 @@ _CHANNEL_BITS = 3 * 32  # a scale, as the layer and its rescale have it, and a s
 def with_int4(trials: Trials, start: Trial, goal: Goal | None) -> Trial:
     """The layers with most noise for their size get what bits are spare, and more for a goal.
 
-    `start` has 8 bits throughout. It is the result if nothing less meets the goal.
+    `start` has 8 bits throughout. It is the result if nothing less meets the goal, unless it
+    misses that too: then bits are not what is lacking.
     """
     recipe, group = fed_back(trials, start.recipe), trials.config.weight_group
     kept = _tied_to_head(trials)
@@ -60,7 +61,7 @@ def with_int4(trials: Trials, start: Trial, goal: Goal | None) -> Trial:
         trial = everywhere if names == set(weights) else trials.checked(recipe.with_int4(names))
         return judged(trial, goal) if goal else trial
 
-    if goal is None or attempt(0).verdict.is_met:
+    if goal is None or attempt(0).verdict.is_met or not judged(start, goal).verdict.is_met:
         return attempt(0)
     count = bisect.bisect(range(len(later)), False, key=lambda n: attempt(n).verdict.is_met)
     return attempt(count) if count < len(later) else start

@@ -8,7 +8,7 @@ from relayq import ops
 from relayq.ir import const
 from relayq.ops import qnn
 from support.bundles import Built, assert_same_bytes, in_order, on_x86
-from support.kernels import draw, module_of, var
+from support.kernels import draw, int4_weights, module_of, var
 from support.project import run
 
 pytestmark = [pytest.mark.slow, on_x86]  # on Arm itself, `tests/kernels` covers them
@@ -27,6 +27,10 @@ def layers(rng):
         yield layer(ops.conv, (2, 16, 5, 9), (8, 8, 3, 3), zero_point, groups=2, **padded)
     yield layer(ops.conv, (1, 8, 4, 4), (4, 8, 2, 2), 77)  # a tile of five rows
     yield layer(ops.conv, (1, 4, 6, 3), (4, 1, 3, 3), 9, groups=4, **padded)
+    yield layer(ops.dense, (1, 1, 400), (131, 400), 7)  # one row, over several panels
+    for rows, columns, dtype in (1, 270, "uint8"), (7, 21, "uint8"), (3, 9, "int16"):
+        x, weights = var(f"rows{rows}", (rows, 416), dtype), int4_weights(rng, (columns, 416), 32)
+        yield qnn.dense(x, weights, zero_point=5 * (dtype == "uint8"))
     yield layer(ops.conv_transpose, (1, 8, 3, 3), (4, 8, 1, 2), 5, strides=[2, 1])
 
 

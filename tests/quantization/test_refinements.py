@@ -144,7 +144,7 @@ def test_rows_that_exceed_the_memory_bound_come_from_parts_that_run_once(monkeyp
 def test_feedback_cancels_the_errors_of_inputs_that_move_together(length):
     steps = normal(2, 20, length) * 20
     rows = normal(2, 3000, 1, seed=1) + normal(2, 3000, length, seed=2) / 100
-    codes = round_with_feedback(steps, rows, 127)
+    codes = round_with_feedback(steps, rows, (-127, 127))
     assert np.array_equal(codes, np.rint(codes))
     new, old = (np.square((q - steps) @ rows.swapaxes(1, 2)).sum() for q in (codes, np.rint(steps)))
     assert new < old * 3 / length

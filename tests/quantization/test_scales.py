@@ -9,7 +9,8 @@ from relayq.ops.bounds import accumulator_bounds
 from relayq.passes.quantization.calibration.modes import MODES, SquaredError
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.statistics import Statistics
-from relayq.passes.quantization.scales import Grid, activation_grid, weight_scales
+from relayq.passes.quantization.scales import Grid, activation_grid
+from relayq.passes.quantization.weights import fitted
 
 LARGEST = float(np.finfo(np.float32).max)
 CONFIGS = [QConfig(), QConfig(symmetric=True), QConfig(weight_scale="power2", nbit_input=4)]
@@ -69,8 +70,8 @@ def test_grids():
 
 def test_weight_scales():
     weight = np.array([[127, -1], [0.1, -190.5], [0, 0]], np.float32)
-    assert weight_scales(weight, QConfig(), per_channel=False) == 1.5
-    by_channel = weight_scales(weight, QConfig(weight_scale="power2"), per_channel=True).ravel()
+    assert fitted(weight, QConfig(), per_channel=False).scale == 1.5
+    by_channel = fitted(weight, QConfig(weight_scale="power2"), per_channel=True).scale.ravel()
     assert by_channel[:2].tolist() == [1, 2]
     assert 0 < by_channel[2] < 1e-30
 

@@ -7,7 +7,7 @@ from support import qdq
 from support.onnx_models import normal, parse_onnx
 
 FEEDS = qdq.samples(2, 3, 6, 6)
-FORMS = ["int16", "run time"]
+FORMS = ["int16", "run time", "int4"]
 
 
 def network():
@@ -42,4 +42,4 @@ def quantized(form, **options):
     """With no data, scales are found for each row, pixel or sample."""
     if form == "int16":
         return relayq.quantize(*network(), FEEDS, nbit_input=16, **options)
-    return relayq.quantize(*network(), **options)
+    return relayq.quantize(*network(), nbit_weight=4 if form == "int4" else 8, **options)
