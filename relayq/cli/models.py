@@ -13,8 +13,9 @@ from relayq.cli import values
 from relayq.errors import Error
 from relayq.frontend.mxnet.sources import checkpoints_beside
 from relayq.ir import Array, IRModule, specialize
-from relayq.passes.bind import BindParams
+from relayq.passes.bind import BorrowParams
 from relayq.runtime.files import as_path, quoted
+from relayq.runtime.paging import paged
 from relayq.runtime.shapes import given_sizes
 from relayq.runtime.state import with_state
 
@@ -125,7 +126,9 @@ def read(
     else:
         mod, params = relayq.frontend.from_onnx(path, {str(k): v for k, v in shapes.items()})
         shapes = {}
-    return _with_shapes(BindParams(params)(mod), shapes)
+    arrays = list(params.values())  # nobody else has them, so they need no copy in memory
+    params = dict(zip(params, paged([x.view for x in arrays], arrays), strict=True))
+    return _with_shapes(BorrowParams(params)(mod), shapes)
 
 
 def _is_of_transformers(name: str) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 
 from relayq.ir import Array
 from relayq.runtime import system
+from relayq.runtime.program import round_up
 
 LEAST_BYTES = 64 << 20
 _LET_GO = getattr(mmap, "MADV_DONTNEED", None)
@@ -40,8 +41,9 @@ def mapped(nbytes: int, write: Callable[[IO[bytes]], object]) -> mmap.mmap | Non
 
 def paged(makers: Sequence[Callable[[], Array]], like: Sequence[Array]) -> list[Array]:
     """What each maker gives, which has the type of one array of `like`. One is held at a time."""
-    sizes = [array.nbytes for array in like]
-    pages = mapped(sum(sizes), lambda file: file.writelines(make().tobytes() for make in makers))
+    sizes = [round_up(array.nbytes) for array in like]
+    parts = (make().tobytes().ljust(size, b"\0") for make, size in zip(makers, sizes, strict=True))
+    pages = mapped(sum(sizes), lambda file: file.writelines(parts))
     if pages is None:
         return [make() for make in makers]
     places = zip(like, np.cumsum([0, *sizes]).tolist(), strict=False)

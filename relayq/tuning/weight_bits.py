@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from relayq import ops
 from relayq.ir import Node
 from relayq.passes.quantization.layers import choice_name
+from relayq.passes.quantization.recipe import ERROR_FEEDBACK
 from relayq.tuning.constants import PACKED_BITS
 from relayq.tuning.evidence import last_layers
 from relayq.tuning.goals import Goal
@@ -58,7 +59,10 @@ def with_int4(trials: Trials, start: Trial, goal: Goal | None) -> Trial:
     @functools.cache
     def attempt(count: int) -> Trial:
         names = narrow.difference(*later[:count])
-        trial = everywhere if names == set(weights) else trials.checked(recipe.with_int4(names))
+        mixed = recipe.with_int4(names)
+        if not trials.config.has_budget:  # beside this noise, 8 bits gain nothing by it
+            mixed = mixed.with_method(ERROR_FEEDBACK, names & recipe.using(ERROR_FEEDBACK))
+        trial = everywhere if names == set(weights) else trials.checked(mixed)
         return judged(trial, goal) if goal else trial
 
     if goal is None or attempt(0).verdict.is_met or not judged(start, goal).verdict.is_met:

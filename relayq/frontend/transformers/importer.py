@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -26,8 +27,9 @@ def import_model(source: Any, tokenizer: Any) -> Imported:
         mod, params = _import_decoder(model)
     else:
         mod, params = _traced(model, encoder_examples(model, tokenizer, is_padded=True))
-    if isinstance(source, str | os.PathLike):  # PyTorch's caches would keep its weights
+    if isinstance(source, str | os.PathLike):  # caches and cycles would keep its weights
         model.to("meta")
+        gc.collect()
     return mod.with_attrs(**attrs), params
 
 
