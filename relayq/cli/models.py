@@ -13,7 +13,7 @@ from relayq.cli import values
 from relayq.errors import Error
 from relayq.frontend.mxnet.sources import checkpoints_beside
 from relayq.ir import Array, IRModule, specialize
-from relayq.passes.bind import BorrowParams
+from relayq.passes.bind import BindParams, BorrowParams
 from relayq.runtime.files import as_path, quoted
 from relayq.runtime.paging import paged
 from relayq.runtime.shapes import given_sizes
