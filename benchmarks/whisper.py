@@ -31,32 +31,32 @@ def parse_arguments() -> argparse.Namespace:
 
 
 class OnnxRuntime:
-    """The published int8 files: an encoder, a decoder for the prompt, and one for later tokens."""
+    """The published int8 files: an encoder, and a decoder with a branch for its cache."""
 
     def __init__(self, threads: int) -> None:
         from huggingface_hub import hf_hub_download  # noqa: PLC0415
 
-        self._sessions = [
-            peers.onnxruntime_session(
-                Path(hf_hub_download(EXPORTED, f"onnx/{part}_model_quantized.onnx")), threads
-            )
-            for part in ("encoder", "decoder", "decoder_with_past")
-        ]
+        files = (
+            f"onnx/{part}_quantized.onnx" for part in ("encoder_model", "decoder_model_merged")
+        )
+        self._encoder, self._decoder = (
+            peers.onnxruntime_session(Path(hf_hub_download(EXPORTED, x)), threads) for x in files
+        )
 
     def generate(self, features: Array, prompt: list[int], end: int) -> list[int]:
-        encoder, first, later = self._sessions
-        (heard,) = encoder.run(None, {"input_features": features})
-        known, tokens = {"input_ids": np.array([prompt]), "encoder_hidden_states": heard}, []
+        (heard,) = self._encoder.run(None, {"input_features": features})
+        past = [x for x in self._decoder.get_inputs() if x.name.startswith("past")]
+        feed = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in past}
+        feed["encoder_hidden_states"] = heard
+        tokens: list[int] = []
         while end not in tokens and len(tokens) < _MOST_TOKENS:
-            session = later if tokens else first
-            logits, *cache = session.run(
-                None, {x.name: known[x.name] for x in session.get_inputs()}
-            )
+            feed["input_ids"] = np.array([tokens[-1:] or prompt])
+            feed["use_cache_branch"] = np.array([bool(tokens)])
+            logits, *cache = self._decoder.run(None, feed)
+            # Only the first call gives the encoder's keys and values.
+            pairs = zip(past, cache, strict=True)
+            feed |= {x.name: value for x, value in pairs if "decoder" in x.name or not tokens}
             tokens.append(int(logits[0, -1].argmax()))
-            names = (
-                x.name.replace("present", "past_key_values") for x in session.get_outputs()[1:]
-            )
-            known |= dict(zip(names, cache, strict=True), input_ids=np.array([tokens[-1:]]))
         return tokens
 
 

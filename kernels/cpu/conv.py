@@ -100,7 +100,7 @@ class _Windowed(Kernel):
         adds_nothing = self.code.microkernel.may_skip(self._zero_point, self.isa)
         tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=int(adds_nothing))
         routes = Routes.of(call, slides, tiling, self._padding)
-        more += (*self.code.scratch(call, steps),)
+        more += (*self.code.scratch(call, steps, self.isa),)
         return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes, *more)
 
 

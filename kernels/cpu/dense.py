@@ -92,7 +92,7 @@ class Dense(Kernel):
         (count, steps, width), depth = fixed(weights.shape), self._depth_bytes
         panel_bytes = steps * width * DOT_BYTES
         panels = Panels(Strided.of(weights.address, ()), panel_bytes, depth, count, columns, 0, 0)
-        more = (*operands, *arguments, *code.scratch(call, steps))
+        more = (*operands, *arguments, *code.scratch(call, steps, self.isa))
         work = blocking.Work(sizes, count, steps, product((*sizes, depth)))
         may_stream = count * panel_bytes >= _STREAMED_BYTES and code.microkernel.spans_panels
         is_one = at_most(product(sizes), 1) if may_stream and _has_one_row(self.anchor) else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,12 +11,19 @@ from typing import NamedTuple
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call
 from relayq.kernels.common.strided import Pointer, Strided, Word
-from relayq.kernels.common.values import Value
+from relayq.kernels.common.values import Value, concatenate
 from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, Piece
 from relayq.kernels.cpu.isa import Isa
-from relayq.kernels.cpu.microkernel import Layer, Microkernel, PackingMicrokernel, Room, Tile
+from relayq.kernels.cpu.microkernel import (
+    Layer,
+    Microkernel,
+    PackingMicrokernel,
+    Room,
+    StagingMicrokernel,
+    Tile,
+)
 from relayq.kernels.cpu.routes import Routes, Run
 from relayq.kernels.cpu.sweeps import load_vectors
 from relayq.runtime.program import round_up
@@ -80,11 +88,15 @@ class GemmCode:
         ragged = columns % (ONE_ROW_PANELS * self.vectors * isa.lanes) != 0
         return replace(self, height=1, span=ONE_ROW_PANELS, ragged=ragged)
 
-    def scratch(self, call: Call, steps: int) -> list[Scratch]:
-        """The last argument of a launch, if the microkernel packs its inputs."""
-        if not isinstance(self.microkernel, PackingMicrokernel):
+    def scratch(self, call: Call, steps: int, isa: Isa) -> list[Scratch]:
+        """The last argument of a launch, if the microkernel packs inputs or stages panels."""
+        if isinstance(self.microkernel, PackingMicrokernel):
+            nbytes = self.microkernel.input_bytes(steps)
+        elif isinstance(self.microkernel, StagingMicrokernel):
+            nbytes = self.microkernel.staged_bytes(steps * self.step_bytes(isa))
+        else:
             return []
-        nbytes = round_up(self.microkernel.input_bytes(steps), CACHE_LINE)
+        nbytes = round_up(nbytes, CACHE_LINE)
         return [Scratch(call.scratch(call.threads * nbytes), nbytes)]
 
     def emit(self, v: Builder) -> None:
@@ -104,16 +116,22 @@ class _Gemm:
         self.routes = v.arguments(Routes) if code.windowed else None
         self.arguments = [v.arguments(record) for record in code.microkernel.records]
         self.ahead = Variable(v.constant(0))
+        self.microkernel = code.microkernel
 
     def emit(self) -> None:
         v, piece, code = self.v, self.piece, self.code
         if isinstance(code.microkernel, PackingMicrokernel):
             self._emit_by_tile(code.microkernel)
             return
+        staging = code.microkernel if code.span == 1 else None
+        if isinstance(staging, StagingMicrokernel):
+            self.microkernel, room = staging.reader, self._own_room()
         with v.loop(piece.first_column, piece.end_column, code.span) as index:
             panel = self._panel(index // self.panels.group_panels, index)
             # Between them, the tiles of a panel fetch the one after it.
             self._look_ahead(panel.address, self.panels.panel_bytes)
+            if isinstance(staging, StagingMicrokernel):
+                panel = self._staged(staging, panel, room)
             for row, height in tiles(v, piece, code.height):
                 with self._tile(panel, row, height) as tile:
                     first = tile.weights.value
@@ -123,8 +141,7 @@ class _Gemm:
 
     def _emit_by_tile(self, microkernel: PackingMicrokernel) -> None:
         v, piece, zero = self.v, self.piece, self.v.constant(0)
-        scratch = v.arguments(Scratch)
-        room = Room(v, scratch.address + v.thread * scratch.thread_bytes, self.arguments)
+        room = Room(v, self._own_room(), self.arguments)
         block_bytes = (piece.end_column - piece.first_column) * self.panels.panel_bytes
         self._look_ahead(self._panel(zero, piece.first_column).address, block_bytes)
         for row, height in tiles(v, piece, self.code.height):
@@ -135,6 +152,21 @@ class _Gemm:
                 self._tile(self._panel(zero, index), row, height) as tile,
             ):
                 microkernel.multiply(tile, inputs)
+
+    def _own_room(self) -> Value:
+        scratch = self.v.arguments(Scratch)
+        address: Value = scratch.address + self.v.thread * scratch.thread_bytes
+        return address
+
+    def _staged(self, microkernel: StagingMicrokernel, panel: Panel, room: Value) -> Panel:
+        v, target, weights = self.v, Variable(room), Variable(panel.address)
+        ahead = (self.ahead, self.panels.prefetch_step)
+        tile = Tile(v, self.code.vectors, panel.number, weights, self.step_bytes, None, *ahead, [])
+        starts = microkernel.next_weights(tile)
+        for step in itertools.chain([starts], microkernel.stage(tile, self.panels.depth_bytes)):
+            v.store(target.value, concatenate(step))
+            target.value += self.step_bytes
+        return panel._replace(address=room)
 
     def _panel(self, group: Value, index: Value) -> Panel:
         p = self.panels
@@ -182,7 +214,7 @@ class _Gemm:
             panel_offsets=[0, *offsets],
         )
         if code.microkernel.sums == "int32":  # a panel starts with the zero point's share of each
-            starts = code.microkernel.next_weights(tile)
+            starts = self.microkernel.next_weights(tile)
         else:
             starts = [v.constant(0, "float32", v.isa.lanes)] * (code.vectors * code.span)
         tile.totals = [[Variable(start) for start in starts] for _ in rows]
@@ -191,7 +223,7 @@ class _Gemm:
         self.out.store(sums, piece.outer, rows, panel.column, panel.columns)
 
     def _accumulate(self, tile: Tile, run: Run) -> None:
-        microkernel, whole = self.code.microkernel, run.nbytes - self.code.spare_bytes
+        microkernel, whole = self.microkernel, run.nbytes - self.code.spare_bytes
         microkernel.accumulate(tile, run._replace(nbytes=whole))
         if self.code.spare_bytes:
             microkernel.step(tile, (self._spare_word(source + whole) for source in run.sources))

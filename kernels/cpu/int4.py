@@ -1,4 +1,4 @@
-"""Microkernels that read weights of four bits, and unpack them in registers.
+"""Microkernels that read weights of four bits, and never hold more than a panel unpacked.
 
 After its starting sums, a panel has the multipliers of each *run* of the depth, a byte for each
 column. Then it has the packed words, each of which serves two steps of uint8 inputs.
@@ -6,7 +6,8 @@ column. Then it has the packed words, each of which serves two steps of uint8 in
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,8 @@ import numpy as np
 from relayq.ir import Array
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.avx2 import byte_pairs
-from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Variable
-from relayq.kernels.cpu.microkernel import Microkernel, Tile
+from relayq.kernels.cpu.builder import DOT_BYTES, Variable
+from relayq.kernels.cpu.microkernel import Microkernel, StagingMicrokernel, Tile
 from relayq.kernels.cpu.routes import Run
 from relayq.ops import int4
 from relayq.runtime.program import round_up
@@ -28,7 +29,7 @@ RUNS = (2 * int4.LEAST_RUN, int4.LEAST_RUN)
 
 
 @dataclass(frozen=True)
-class Int4(Microkernel):
+class Int4(StagingMicrokernel):
     """Makes the int8 codes of each step, for the instruction set's own dot product."""
 
     run: int = RUNS[0]  # weights that share a multiplier
@@ -52,16 +53,20 @@ class Int4(Microkernel):
         parts = (starts, by_run, np.ascontiguousarray(stored).view(np.int32))
         return np.concatenate([_in_panels(part, width) for part in parts], 1)
 
+    def staged_bytes(self, panel_bytes: int) -> int:
+        return 2 * self._itemsize * panel_bytes
+
+    def stage(self, tile: Tile, depth_bytes: Value) -> Iterator[Sequence[Value]]:
+        for multipliers in self._runs(tile, depth_bytes):
+            for words in self._words(tile):
+                yield from zip(*map(self._codes, words, multipliers), strict=True)
+
     def accumulate(self, tile: Tile, run: Run) -> None:
-        isa = tile.v.isa
-        for first, multipliers in self._runs(tile, run):
-            for offset, words in self._words(tile, first):
-                steps = zip(*map(self._codes, words, multipliers), strict=True)
-                for step, weights in enumerate(steps):
-                    for totals, source in zip(tile.totals, run.sources, strict=True):
-                        x = _inputs(tile, source + offset, step)
-                        for total, vector in zip(totals, weights, strict=True):
-                            total.value = self.dot(isa, total.value, x, vector)
+        (totals,), source = tile.totals, Variable(run.sources[0])
+        for weights in self.stage(tile, run.nbytes):
+            x = _next_inputs(tile, source)
+            for total, vector in zip(totals, weights, strict=True):
+                total.value = self.dot(tile.v.isa, total.value, x, vector)
 
     def _codes(self, word: Value, multipliers: Value) -> list[Value]:
         halves = word.view("uint16")
@@ -73,23 +78,21 @@ class Int4(Microkernel):
         biased = ((x & 0x0F0F) * multipliers + offset for x in (halves, halves >> 4))
         return [(x ^ 0x8080).view("int32") for x in biased]
 
-    def _runs(self, tile: Tile, run: Run) -> Iterator[tuple[Value, list[Value]]]:
-        """Runs its `for` body once, in a loop. It gives an offset, and multipliers in each half."""
-        v, lanes, run_bytes = tile.v, tile.v.isa.lanes, self.run * self._itemsize
+    def _runs(self, tile: Tile, depth_bytes: Value) -> Iterator[list[Value]]:
+        """Runs its `for` body once, in a loop. It gives the multipliers, in each half of a word."""
+        v, lanes, runs = tile.v, tile.v.isa.lanes, depth_bytes // (self.run * self._itemsize)
         table, width = Variable(tile.weights.value), tile.vectors * lanes
-        tile.weights.value += ((run.nbytes // run_bytes + DOT_BYTES - 1) & -DOT_BYTES) * width
+        tile.weights.value += ((runs + DOT_BYTES - 1) & -DOT_BYTES) * width
         twice = [lane // 2 for lane in range(2 * lanes)]
-        with v.loop(0, run.nbytes, run_bytes) as first:
+        with v.loop(0, runs):
             loaded = (v.load(at, "int8", lanes) for at in tile.places(table.value, lanes))
-            yield first, [x.shuffle(twice).cast("int16").view("uint16") for x in loaded]
+            yield [x.shuffle(twice).cast("int16").view("uint16") for x in loaded]
             table.value += width
 
-    def _words(self, tile: Tile, first: Value) -> Iterator[tuple[Value, list[Value]]]:
+    def _words(self, tile: Tile) -> Iterator[list[Value]]:
         """The same for the packed words of a run."""
-        word_bytes = int4.WORD_WEIGHTS * self._itemsize
-        with tile.v.loop(0, self.run * self._itemsize, word_bytes) as offset:
-            tile.prefetch(1, lines=-(-tile.vectors * tile.v.isa.lanes * DOT_BYTES // CACHE_LINE))
-            yield first + offset, self.next_weights(tile)
+        with tile.v.loop(0, self.run, int4.WORD_WEIGHTS):
+            yield self.next_weights(tile)
 
     @property
     def _itemsize(self) -> int:
@@ -100,31 +103,78 @@ class Int4(Microkernel):
 class Avx2Int4(Int4):
     """Weights so small cannot saturate: a whole run is added in 16 bits, and then multiplied."""
 
+    @property
+    def reader(self) -> Microkernel:
+        return _Avx2Runs(self.dtype, self.heights, run=self.run)
+
+    def staged_bytes(self, panel_bytes: int) -> int:
+        return 3 * panel_bytes
+
+    def stage(self, tile: Tile, depth_bytes: Value) -> Iterator[Sequence[Value]]:
+        for multipliers in self._runs(tile, depth_bytes):
+            for words in self._words(tile):
+                yield from ([x - int4.OFFSET for x in step] for step in _nibbles(words))
+            yield multipliers
+
     def accumulate(self, tile: Tile, run: Run) -> None:
-        v, zero = tile.v, tile.v.constant(0, "int16", 2 * tile.v.isa.lanes)
+        """The offset's share is taken from the sums, which may wrap until then."""
+        v, (totals,), source = tile.v, tile.totals, Variable(run.sources[0])
         eights = v.constant(int4.OFFSET, "int8", DOT_BYTES * v.isa.lanes)
-        # One row takes the offset's share from its sums, which may wrap until then. That is
-        # quicker than to take it from each weight.
-        is_late = len(tile.totals) == 1
-        for first, multipliers in self._runs(tile, run):
-            sums = [[Variable(zero) for _ in totals] for totals in tile.totals]
-            share = Variable(zero)
-            for offset, words in self._words(tile, first):
-                for step in range(2):
-                    weights = [(word >> 4 * step & 0x0F0F0F0F).view("int8") for word in words]
-                    weights = weights if is_late else [vector - eights for vector in weights]
+        for multipliers in self._runs(tile, run.nbytes):
+            share, *sums = _short_sums(tile, 1 + len(totals))
+            for weights in (step for words in self._words(tile) for step in _nibbles(words)):
+                x = _next_inputs(tile, source)
+                for half, vector in zip([share, *sums], [eights, *weights], strict=True):
+                    half.value += byte_pairs(x, vector)
+            for total, half, factor in zip(totals, sums, multipliers, strict=True):
+                total.value = v.isa.dot_halves(total.value, half.value - share.value, factor)
+
+
+@dataclass(frozen=True)
+class _Avx2Runs(Microkernel):
+    """The steps of a run, then its multipliers. The short sums take all the registers."""
+
+    run: int = RUNS[0]
+
+    def accumulate(self, tile: Tile, run: Run) -> None:
+        v, totals = tile.v, [total for row in tile.totals for total in row]
+        size = v.isa.lanes * DOT_BYTES
+        first_total = v.scratch(len(totals) * size)
+        places = [first_total + n * size for n in range(len(totals))]
+        for place, total in zip(places, totals, strict=True):
+            v.store(place, total.value)
+        with v.loop(0, run.nbytes, self.run) as first:
+            sums = [_short_sums(tile, tile.vectors) for _ in tile.totals]
+            tile.prefetch(self.run // int4.WORD_WEIGHTS)
+            with v.loop(first, first + self.run, 2 * DOT_BYTES) as offset:
+                for skip in 0, DOT_BYTES:
+                    weights = self.next_weights(tile)
                     for halves, source in zip(sums, run.sources, strict=True):
-                        x = _inputs(tile, source + offset, step)
-                        share.value += byte_pairs(x, eights) if is_late else zero
+                        x = v.load(source + offset + skip, "int32").splat(v.isa.lanes)
                         for half, vector in zip(halves, weights, strict=True):
                             half.value += byte_pairs(x, vector)
-            for totals, halves in zip(tile.totals, sums, strict=True):
-                for total, half, factor in zip(totals, halves, multipliers, strict=True):
-                    total.value = v.isa.dot_halves(total.value, half.value - share.value, factor)
+            factors = self.next_weights(tile) * len(sums)
+            for place, half, factor in zip(places, itertools.chain(*sums), factors, strict=True):
+                v.store(
+                    place, v.isa.dot_halves(v.load(place, "int32", v.isa.lanes), half.value, factor)
+                )
+        for place, total in zip(places, totals, strict=True):
+            total.value = v.load(place, "int32", v.isa.lanes)
 
 
-def _inputs(tile: Tile, address: Value, step: int) -> Value:
-    return tile.v.load(address + step * DOT_BYTES, "int32").splat(tile.v.isa.lanes)
+def _nibbles(words: Sequence[Value]) -> list[list[Value]]:
+    """The two steps that they hold, with the offset."""
+    return [[(word >> shift & 0x0F0F0F0F).view("int8") for word in words] for shift in (0, 4)]
+
+
+def _short_sums(tile: Tile, count: int) -> list[Variable]:
+    return [Variable(tile.v.constant(0, "int16", 2 * tile.v.isa.lanes)) for _ in range(count)]
+
+
+def _next_inputs(tile: Tile, source: Variable) -> Value:
+    word = tile.v.load(source.value, "int32")
+    source.value += DOT_BYTES
+    return word.splat(tile.v.isa.lanes)
 
 
 def _in_panels(rows: Array, width: int) -> Array:

@@ -129,7 +129,7 @@ class Avx2(Isa):
 
     def for_int4(self, dtype: str) -> Int4:
         is_saturating = dtype == "uint8" and isinstance(self.for_bytes, Avx2Bytes)
-        return Avx2Int4(dtype, heights=(8, 5)) if is_saturating else super().for_int4(dtype)
+        return Avx2Int4(dtype, heights=(8, 6)) if is_saturating else super().for_int4(dtype)
 
     def look_up(self, v: Builder, table: Value, codes: Value) -> Value:
         """A shuffle picks from 16 entries, by the low half of a code. The high half picks that."""

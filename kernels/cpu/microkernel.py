@@ -88,12 +88,11 @@ class Tile:
             yield offset
             self.prefetch(2)
 
-    def prefetch(self, steps: int, lines: int = 1) -> None:
+    def prefetch(self, steps: int) -> None:
         """Fetch the share of later weights that falls to so many steps."""
         if not isinstance(self.ahead, Variable):
             return
-        for line in range(lines):
-            self.v.prefetch(self.ahead.value + line * CACHE_LINE)
+        self.v.prefetch(self.ahead.value)
         self.ahead.value += steps * self.prefetch_step
 
 
@@ -174,6 +173,26 @@ class PackingMicrokernel(Microkernel):
 
     def multiply(self, tile: Tile, inputs: Any) -> None:
         """Takes the place of `accumulate`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class StagingMicrokernel(Microkernel):
+    """It unpacks each panel in the thread's own memory, for all the rows of a task to read.
+
+    Its own `accumulate` reads the packed panels, and serves one row.
+    """
+
+    @property
+    def reader(self) -> Microkernel:
+        """Of a staged panel."""
+        return Microkernel(self.dtype, self.heights)
+
+    def staged_bytes(self, panel_bytes: int) -> int:
+        raise NotImplementedError
+
+    def stage(self, tile: Tile, depth_bytes: Value) -> Iterator[Sequence[Value]]:
+        """Runs its `for` body for each step of the staged panel after the sums, and gives that."""
         raise NotImplementedError
 
 

@@ -19,7 +19,7 @@ from relayq.kernels.cuda.tile import TileCode
 from support import sqnr_db, zoo_model
 from support.cuda import layer_on, program_of
 from support.cuda_driver import SHARED_LIMITS
-from support.kernels import module_of, var
+from support.kernels import int4_weights, module_of, var
 
 pytestmark = [
     pytest.mark.slow,
@@ -90,6 +90,18 @@ def test_the_float_kernels_that_need_most_registers_assemble(monkeypatch):
     assert {TileCode, AttentionCode, TensorAttentionCode} <= set(map(type, gpu.codes.values()))
     for code in gpu.codes.values():
         check_kernel(code, compiler.AMPERE)
+
+
+@pytest.mark.parametrize("architecture", compiler.ARCHITECTURES, ids=CARDS.get)
+def test_the_kernels_for_packed_weights_assemble(architecture, monkeypatch):
+    gpu, rng = Simulator(), np.random.default_rng(0)
+    monkeypatch.setattr(cuda, "find_gpu", lambda: gpu)
+    inputs = (var(dtype, (2, 64), dtype) for dtype in ("uint8", "int16"))
+    layers = [ops.qnn.dense(x, int4_weights(rng, (8, 64), 32), zero_point=0) for x in inputs]
+    relayq.build(module_of(layers), target="cuda")
+    assert [type(code).__name__ for code in gpu.codes.values()] == ["Int4Code"] * 2
+    for code in gpu.codes.values():
+        check_kernel(code, architecture)
 
 
 @pytest.mark.parametrize("gpu", ["hardware"], indirect=True)

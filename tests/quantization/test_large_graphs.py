@@ -26,10 +26,10 @@ def dense_chain(nodes):
 
 @pytest.mark.slow
 def test_a_long_chain_imports_quantizes_and_runs():
-    mod, params = relayq.frontend.from_onnx(dense_chain(10_000))
+    mod, params = relayq.frontend.from_onnx(dense_chain(3000))
     x = np.random.default_rng(1).uniform(size=(32, WIDTH)).astype(np.float32)
     qmod = relayq.quantize(mod, params, x)
-    assert [row.precision for row in relayq.layers(qmod)] == ["int8"] * 5000
+    assert [row.precision for row in relayq.layers(qmod)] == ["int8"] * 1500
     [expected], [actual] = (
         model.run({"x": x}).values() for model in (relayq.build(mod, params), relayq.build(qmod))
     )

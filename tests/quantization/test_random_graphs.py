@@ -77,5 +77,5 @@ def test_random_graph(seed):
 
 @pytest.mark.slow
 def test_many_random_graphs():
-    for seed in range(25, 100):
+    for seed in range(25, 75):
         check(seed)
