@@ -94,13 +94,13 @@ def _cached(
     return zoo.kept(source, calibration, tool, f"{version(tool)} {file}".encode(), file, write)
 
 
-def onnxruntime_session(path: Path, threads: int) -> Any:
+def onnxruntime_session(model: Path | bytes, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def onnxruntime_runner(path: Path, threads: int) -> Runner:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import relayq
 from benchmarks import arguments, peers, table, zoo
@@ -39,20 +40,23 @@ class OnnxRuntime:
         files = (
             f"onnx/{part}_quantized.onnx" for part in ("encoder_model", "decoder_model_merged")
         )
-        self._encoder, self._decoder = (
-            peers.onnxruntime_session(Path(hf_hub_download(EXPORTED, x)), threads) for x in files
-        )
+        encoder, decoder = (Path(hf_hub_download(EXPORTED, file)) for file in files)
+        model = onnx.load(encoder)
+        del model.graph.output[1:]  # attention's weights, which would cost it time
+        self._encoder = peers.onnxruntime_session(model.SerializeToString(), threads)
+        self._decoder = peers.onnxruntime_session(decoder, threads)
 
     def generate(self, features: Array, prompt: list[int], end: int) -> list[int]:
         (heard,) = self._encoder.run(None, {"input_features": features})
         past = [x for x in self._decoder.get_inputs() if x.name.startswith("past")]
         feed = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in past}
         feed["encoder_hidden_states"] = heard
+        wanted = ["logits", *(x.name.replace("past_key_values", "present") for x in past)]
         tokens: list[int] = []
         while end not in tokens and len(tokens) < _MOST_TOKENS:
             feed["input_ids"] = np.array([tokens[-1:] or prompt])
             feed["use_cache_branch"] = np.array([bool(tokens)])
-            logits, *cache = self._decoder.run(None, feed)
+            logits, *cache = self._decoder.run(wanted, feed)
             # Only the first call gives the encoder's keys and values.
             pairs = zip(past, cache, strict=True)
             feed |= {x.name: value for x, value in pairs if "decoder" in x.name or not tokens}
