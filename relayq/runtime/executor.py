@@ -205,7 +205,8 @@ class Linked:
             status = POOL.run(*self._executor.loops, step, frame.address, threads)
             if times is not None and (timed := self._table.steps.get(step - self._address)):
                 seconds = time.perf_counter() - start
-                marks.append((step - self._address, seconds, self._value(frame, timed.macs)))
+                if self._value(frame, timed.tasks):  # else it is for other sizes than these
+                    marks.append((step - self._address, seconds, self._value(frame, timed.macs)))
             if not status:
                 break
             step = words[FrameField.STEP]

@@ -19,7 +19,8 @@ def run(mod, feed):
 def test_every_layer_has_an_error_of_its_own(form):
     rows = relayq.compare(*formats.network(), formats.quantized(form), formats.FEEDS).layers
     assert len(rows) == 6
-    assert all(35 < row.own_sqnr_db < 65 for row in rows)
+    lost = 4 * 6 * (form == "int4")  # a bit is 6 dB
+    assert all(35 < row.own_sqnr_db + lost < 65 for row in rows)
 
 
 def test_an_int16_layer_has_a_range_and_a_clipped_share():

@@ -7,6 +7,7 @@ import relayq
 from relayq import ops
 from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
+from relayq.passes.lowering import UnpackWeights
 from relayq.passes.quantization.realization.realize import Realize
 from support.graphs import module, op_names, weights
 from support.hard_cases import Net
@@ -220,8 +221,10 @@ def test_fewer_bits(bits):
     qmod = realized(residual_network(), calibrate_mode="max", nbit_input=bits, nbit_weight=bits)
     rounding = nodes_of(qmod, qnn.quantize) + nodes_of(qmod, qnn.requantize)
     assert {node.attrs["bounds"][1] for node in rounding} == {2**bits - 1}
-    largest = max(np.abs(node.inputs[1].value).max() for node in nodes_of(qmod, qnn.conv))
-    assert largest == 2 ** (bits - 1) - 1
+    convs = nodes_of(UnpackWeights(all=True)(qmod), qnn.conv)
+    assert max(node.inputs[1].value.max() for node in convs) == 2 ** (bits - 1) - 1
+    least = min(node.inputs[1].value.min() for node in convs)
+    assert least >= 1 - 2 ** (bits - 1) - (bits == 4)  # packed weights use all sixteen codes
 
 
 def test_codes_keep_the_names_of_their_tensors():
