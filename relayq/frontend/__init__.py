@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from relayq.frontend.mxnet import from_mxnet
 from relayq.frontend.pytorch import from_pytorch
+from relayq.frontend.tflite import from_tflite
 from relayq.frontend.transformers import from_transformers
 from relayq.ir import Array, IRModule
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-__all__ = ["from_mxnet", "from_onnx", "from_pytorch", "from_transformers"]
+__all__ = ["from_mxnet", "from_onnx", "from_pytorch", "from_tflite", "from_transformers"]
 
 
 def from_onnx(

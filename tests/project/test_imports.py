@@ -37,6 +37,7 @@ EXTRAS = {
     "onnxscript": "relayq.frontend.pytorch",
     "onnx_ir": "relayq.frontend.pytorch",
     "sympy": "relayq.frontend.pytorch",  # PyTorch brings it, and writes its sizes in it
+    "tflite": "relayq.frontend.tflite",
     "mxnet": "relayq.frontend.mxnet",
     "cuda": "relayq.backend.cuda",
 }

@@ -19,7 +19,7 @@ PREQUANTIZED = "prequantized"
 
 
 def realize_given_scales(
-    mod: IRModule, params: Mapping[str, Array]
+    mod: IRModule, params: Mapping[str, Array], ties_to_even: bool = True
 ) -> tuple[IRModule, dict[str, Array]]:
     """Finish a front end's result. A quantized model has its weights bound; others are as given."""
     nodes = (node for node, _ in nested_nodes(mod.main))
@@ -30,7 +30,9 @@ def realize_given_scales(
     mod = name_layers(BindParams(params)(mod))
     function, stored = fold_constants(mod.main)
     reasons: dict[str, str] = {}
-    mod = mod.with_main(with_weight_scales(GivenScales(function, stored, reasons).function))
+    mod = mod.with_main(
+        with_weight_scales(GivenScales(function, stored, reasons, ties_to_even).function)
+    )
     if not any("weight_scale" in layer.nodes[0].attrs for layer in find_layers(mod.main)):
         return mod, {}  # every layer is float, and `relayq.quantize` can still change that
     floats = {name: Choice(FLOAT32, reason) for name, reason in reasons.items()}

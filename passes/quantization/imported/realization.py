@@ -16,8 +16,8 @@ from relayq.passes.quantization.imported import operators
 from relayq.passes.quantization.imported.constants import Stored
 from relayq.passes.quantization.imported.integer_layers import fits_eight_bits, integer_layer
 from relayq.passes.quantization.imported.operators import dequantize_linear, quantize_linear
-from relayq.passes.quantization.imported.rescale import nearest_codes, rescale
 from relayq.passes.quantization.layers import bodies, channel_shape, is_layer
+from relayq.passes.quantization.realization.given_rescale import nearest_codes, rescale
 from relayq.passes.quantization.realization.realize import Realization
 from relayq.passes.quantization.realization.values import UNLIMITED, Codes, Sum, Term, Value, Wide
 from relayq.passes.quantization.scales import Grid
@@ -34,9 +34,13 @@ class GivenScales(Realization):
     """
 
     def __init__(
-        self, function: Function, stored: Mapping[Node, Stored], reasons: dict[str, str]
+        self,
+        function: Function,
+        stored: Mapping[Node, Stored],
+        reasons: dict[str, str],
+        ties_to_even: bool,
     ) -> None:
-        self._stored, self._reasons = stored, reasons
+        self._stored, self._reasons, self._ties_to_even = stored, reasons, ties_to_even
         self._decisive = decisive_nodes(function)
         # The uint8 form of each int8 tensor that has one without being converted.
         self._unsigned: dict[Node, Node] = {}
@@ -53,7 +57,9 @@ class GivenScales(Realization):
         if bodies(node):
             return map_functions(
                 self._in_float(node),
-                lambda body: GivenScales(body, self._stored, self._reasons).function,
+                lambda body: (
+                    GivenScales(body, self._stored, self._reasons, self._ties_to_even).function
+                ),
             )
         if node.op is ops.take and (rows := self._rows_of_table(node)):
             return rows
@@ -108,7 +114,7 @@ class GivenScales(Realization):
         if isinstance(value, Codes) and value.grid != grid:
             value = Sum(terms=(Term.of(value),))
         if isinstance(value, Sum):
-            return Codes(self._adopt(rescale(value, grid), node), grid)
+            return Codes(self._adopt(rescale(value, grid, self._ties_to_even), node), grid)
         if isinstance(value, Node) and node in self._decisive and node not in self._curves:
             return Codes(self._adopt(nearest_codes(value / grid.scale, grid), node), grid)
         return super().as_codes(node, grid)

@@ -23,8 +23,8 @@ _WIDE_SHIFT = 48
 _TIE_BITS = 12
 
 
-def rescale(total: Sum, grid: Grid) -> Node:
-    """The codes of a sum on a grid."""
+def rescale(total: Sum, grid: Grid, ties_to_even: bool) -> Node:
+    """The codes of a sum on a grid. Ties go up, unless the file's format has them go to even."""
     terms, offset = _with_integer_bias(total)
     # In float32, as the runtimes that such files are made for work them out.
     ratios = [np.asarray(t.scale, np.float32) / np.float32(grid.scale) for t in terms]
@@ -32,7 +32,7 @@ def rescale(total: Sum, grid: Grid) -> Node:
     low, high = grid.encode(total.limits).tolist()
     grid = grid._replace(bounds=(low, high))
     ordinary = all(np.abs(x).max() < 2.0**_TIE_BITS for x in (*ratios, offset))
-    if ordinary and not _has_ties(ratios):
+    if ordinary and not (ties_to_even and _has_ties(ratios)):
         return _fixed_point(terms, [ratio.astype(np.float64) for ratio in ratios], offset, grid)
     parts = [
         qnn.dequantize(term.node, const(ratio), zero_point=term.zero_point)
