@@ -34,6 +34,7 @@ class Isa:
     # The smallest element that loads and stores can be masked to; others go through the stack.
     masked_bytes: ClassVar[float] = math.inf
     picks_lanes: ClassVar[bool] = False  # whether it has `pick_lanes`
+    has_long_products: ClassVar[bool] = True  # of 128 bits, with no call to a library
     interleaved: ClassVar[int] = 1  # the most vectors that go through a long formula side by side
     # For matrix products, by the format of the inputs.
     for_floats: ClassVar[Microkernel] = Microkernel("float32", heights=(8, 5))
@@ -74,12 +75,18 @@ class Isa:
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         # Widen even and odd bytes in place. A tile shares this work between rows and columns.
         a, w = codes.view("uint16"), weights.view("int16")
-        even = _add_pairs((a & 255).view("int16"), w << 8 >> 8)
-        return total + even + _add_pairs((a >> 8).view("int16"), w >> 8)
+        even = self.add_pairs((a & 255).view("int16"), w << 8 >> 8)
+        return total + even + self.add_pairs((a >> 8).view("int16"), w >> 8)
 
     def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each lane two products of int16."""
-        return total + _add_pairs(a.view("int16"), b.view("int16"))
+        return total + self.add_pairs(a.view("int16"), b.view("int16"))
+
+    def add_pairs(self, a: Value, b: Value) -> Value:
+        """Sums of neighbouring products, spelled so that LLVM finds the one instruction for it."""
+        products = a.cast("int32") * b.cast("int32")
+        lanes = products.lanes or 0
+        return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
 
     def saturate_to_bytes(self, x: Value) -> Value:
         return x.maximum(0).minimum(255).cast("uint8")
@@ -104,13 +111,6 @@ class Isa:
             call(v.b, "llvm.x86.sse2.pause", ir.VoidType())
         elif "neon" in self.features:  # `yield` takes no time on most cores, and a barrier does
             call(v.b, "llvm.aarch64.isb", ir.VoidType(), v.constant(_WHOLE_SYSTEM, "int32").raw)
-
-
-def _add_pairs(a: Value, b: Value) -> Value:
-    """Sums of neighbouring products, spelled so that LLVM finds the one instruction for it."""
-    products = a.cast("int32") * b.cast("int32")
-    lanes = products.lanes or 0
-    return products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
 
 
 @dataclass(frozen=True)

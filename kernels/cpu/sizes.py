@@ -62,7 +62,7 @@ def operate(v: Builder, operation: Operation, a: Value, b: Value, *rest: Value) 
     meanings: dict[Operation, Callable[[], Value]] = {
         Operation.ADD: lambda: _checked(v, v.b.sadd_with_overflow, a, b),
         Operation.SUBTRACT: lambda: _checked(v, v.b.ssub_with_overflow, a, b),
-        Operation.MULTIPLY: lambda: _checked(v, v.b.smul_with_overflow, a, b),
+        Operation.MULTIPLY: lambda: _product(v, a, b),
         Operation.DIVIDE: lambda: _floor_divide(a, b),
         Operation.MINIMUM: lambda: a.minimum(b),
         Operation.MAXIMUM: lambda: a.maximum(b),
@@ -79,6 +79,15 @@ def _checked(v: Builder, instruction: Callable[..., object], a: Value, b: Value)
     outcome = instruction(a.raw, b.raw)
     v.status.value = a.like(v.b.extract_value(outcome, 1), "bool").select(OVERFLOW, 0)
     return a.like(v.b.extract_value(outcome, 0))
+
+
+def _product(v: Builder, a: Value, b: Value) -> Value:
+    if v.isa.has_long_products:
+        return _checked(v, v.b.smul_with_overflow, a, b)
+    # One that wrapped is off by a multiple of 2**64, which rounding cannot hide.
+    error = (a * b).cast("float64") - a.cast("float64") * b.cast("float64")
+    v.status.value = (error.intrinsic("fabs") > 2.0**62).select(OVERFLOW, 0)
+    return a * b
 
 
 def _floor_divide(a: Value, b: Value) -> Value:

@@ -95,9 +95,16 @@ def _narrow_ends(function: Function) -> Iterator[Node]:
         elif node.op.fusion is Fusion.ELEMENTWISE:
             alone = (x for x in node.inputs if x in narrowest and len(function.readers[x]) == 1)
             if stops := [narrowest[x] for x in alone if x.shape == node.shape]:
-                widest = max(stops, key=_itemsize)
-                yield from (stop for stop in stops if _itemsize(stop) < _itemsize(widest))
+                widest = max(reversed(stops), key=_itemsize)
+                yield from (
+                    stop for stop in stops if stop is not widest and _is_narrow(stop, widest)
+                )
                 narrowest[node] = min(node, widest, key=_itemsize)
+
+
+def _is_narrow(stop: Node, widest: Node) -> bool:
+    """Of two sets of codes, either is smaller than the sums that it was made from."""
+    return _itemsize(stop) < _itemsize(widest) or _itemsize(stop) == 1
 
 
 def _itemsize(node: Node) -> int:

@@ -15,6 +15,8 @@ from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.ops.formats import PRECISIONS, code_range
 from relayq.passes.base import RulePass
 
+_LONGEST_SHIFT = 52  # at which a zero point still fits int64
+
 
 class _Term(NamedTuple):
     """One summand of a requantize: `(x + offset) * factor`, where `low <= x <= high`."""
@@ -67,10 +69,59 @@ def lower_requantize(node: Node, uses: Uses) -> Node | None:
         # -1 where the total is negative and some bits are dropped, else 0.
         total += ops.bitwise_and(ops.right_shift(total, constant(63)), constant(-1 * (shift > 0)))
     total = ops.right_shift(total + constant(addend + final), constant(shift))
+    return _saturated(total, attrs["bounds"])
+
+
+@rule(qnn.requantize)
+def lower_to_high_word(node: Node, uses: Uses) -> Node | None:
+    """A 32-bit core has long products, and no long shift.
+
+    So a total that needs 64 bits is moved up until the shift would drop its whole low word.
+    """
+    attrs, (*operands, shift_node) = node.attrs, node.inputs
+    is_plain = attrs["method"] == "multiply" and attrs["rounding"] != "TONEAREST"
+    if not is_plain or not all(x.is_const for x in (*operands[1::2], shift_node)):
+        return None
+    terms, shift = _terms(node), shift_node.value.astype(np.int64)
+    final = ((1 << shift) >> 1 if attrs["rounding"] else 0) + (attrs["out_zero_point"] << shift)
+    if shift.max() > _LONGEST_SHIFT or (_fits_int32(terms, final) and shift.max() < 32):
+        return None
+    raised = np.maximum(33 - shift, 0)
+    products = []
+    for x, zero_point, term in zip(operands[::2], attrs["zero_points"], terms, strict=False):
+        if x.is_const:
+            final = final + (x.value.astype(np.int64) - zero_point) * term.factor
+            continue
+        # The factor takes what it can of the move, and the tensor takes the rest.
+        rest = int(np.maximum(raised - _spare_bits(term.factor), 0).max())
+        ends = (np.add(end, term.offset + zero_point) for end in (term.low, term.high))
+        if rest > min(min(_spare_bits(end).min() for end in ends), raised.min()):
+            return None
+        wide = _as(ops.left_shift(_as(x, "int32"), const(rest)) if rest else x, "int64")
+        products.append(wide * const(term.factor << raised - rest, "int64"))
+        final = final - zero_point * term.factor
+    reach = sum(
+        np.maximum(-t.low - t.offset, t.high + t.offset) * np.abs(t.factor * 1.0) for t in terms
+    )
+    if not products or np.any((reach + np.abs(final)) * np.exp2(raised) > 2.0**62):
+        return None
+    total, final = functools.reduce(operator.add, products), np.asarray(final << raised)
+    if (final & 0xFFFFFFFF).any():
+        total, final = total + const(final, "int64"), final * 0
+    high = _as(ops.right_shift(total, const(32, "int64")), "int32") + const(final >> 32, "int32")
+    return _saturated(ops.right_shift(high, const(shift + raised - 32, "int32")), attrs["bounds"])
+
+
+def _spare_bits(x: Any) -> Array:
+    """How far each number can move left within int32."""
+    return np.asarray(31 - np.frexp(np.abs(x))[1])
+
+
+def _saturated(total: Node, bounds: tuple[int, int]) -> Node:
     codes = ops.saturate(total, dtype="uint8")
-    if attrs["bounds"] == (0, 255):
+    if bounds == (0, 255):
         return codes
-    low, high = (const(bound, "uint8") for bound in attrs["bounds"])
+    low, high = (const(bound, "uint8") for bound in bounds)
     return ops.minimum(ops.maximum(codes, low), high)
 
 
@@ -130,3 +181,9 @@ class LowerRescales(RulePass):
     """Turn `qnn.requantize` and `qnn.dequantize` into multiplications, additions and shifts."""
 
     rules = (lower_requantize, lower_dequantize)
+
+
+class LowerRescalesInWords(RulePass):
+    """For a 32-bit core. `LowerRescales` takes those that this leaves."""
+
+    rules = (lower_to_high_word,)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relayq.backend.device import Device, Plan
+from relayq.backend.device import Abilities, Device, Plan
 from relayq.backend.schedule import Scheduler, bodies_of, runs_natively
 from relayq.backend.stages import Stage, split
 from relayq.ir import (
@@ -42,7 +42,7 @@ from relayq.runtime.growing import Growing
 from relayq.runtime.shapes import KnownSizes, bind_sizes, named_sizes
 
 
-def lower(function: Function, device: Device) -> Function:
+def lower(function: Function, device: Abilities) -> Function:
     def can_fuse(node: Node) -> bool:
         if node.op.fusion is Fusion.ELEMENTWISE:
             return device.has_formula(node)

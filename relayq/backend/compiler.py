@@ -1,8 +1,9 @@
 """Numba compiles a kernel to an object file that has no Python or Numba symbol in it."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 from numba import types
@@ -13,6 +14,9 @@ from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.kernel import Code
 
+# No function passes a float, so Tag_ABI_VFP_args can say that the object suits both ways to do it.
+# LLVM has no option for that.
+_FLOAT_ARGUMENTS = bytes([28, 1]), bytes([28, 3])
 _SIGNATURE = types.int64(*[types.int64] * 4)
 
 
@@ -21,10 +25,54 @@ def compile_object(code: Code, isa: Isa, symbol: str) -> bytes:
     return bytes(machine.emit_object(optimized_module(code, isa, symbol, machine)))
 
 
-def compile_text(text: str, triple: str) -> bytes:
-    """An object from LLVM's text, for the oldest processor of an architecture."""
-    machine = _machine(triple, ())
-    return bytes(machine.emit_object(_optimize(llvm.parse_assembly(text), machine)))
+def compile_module(code: Code, isa: Isa, symbol: str, triple: str) -> str:
+    """LLVM's text, optimized. It names its features, since the module that it joins has fewer."""
+    features = isa.features + isa.tuning
+    text = str(optimized_module(code, isa, symbol, _machine(triple, features)))
+    if triple.startswith("armv7"):
+        # LLVM 22 gives NEON loads a wrong increment from an address that is such an `or`.
+        text = text.replace(" = or disjoint ", " = add ")
+    return re.sub(r"(?m)^(define .*) \{$", rf'\1 "target-features"="{_enabled(features)}" {{', text)
+
+
+class Compiled(NamedTuple):
+    object: bytes
+    code_bytes: int
+    assembly: str = ""
+    flash_bytes: int = 0
+
+
+def compile_linked(
+    text: str, others: Iterable[str], triple: str, features: Sequence[str], exported: Container[str]
+) -> Compiled:
+    """One object. What is not `exported` is local, so that it clashes with no other object's."""
+    machine = _machine(triple, features, "static" if triple.startswith("wasm") else "pic")
+    module = _optimize(llvm.parse_assembly(text), machine)
+    for other in others:
+        module.link_in(llvm.parse_assembly(other))
+    for function in module.functions:
+        if not function.is_declaration and function.name not in exported:
+            function.linkage = "internal"
+    image = bytes(machine.emit_object(module))
+    sections = llvm.ObjectFileRef.from_data(image).sections()
+    return Compiled(image, sum(section.size() for section in sections if section.is_text()))
+
+
+def compile_for_core(text: str, triple: str, features: Sequence[str]) -> Compiled:
+    """For a microcontroller, whose code lies at a fixed address."""
+    machine = _machine(triple, features, "static")
+    module = _optimize(llvm.parse_assembly(text), machine)
+    assembly, image = machine.emit_assembly(module.clone()), bytes(machine.emit_object(module))
+    sizes = []
+    for section in llvm.ObjectFileRef.from_data(image).sections():
+        sizes.append((section.name() or b"", section.size()))
+        if section.name() == b".ARM.attributes":
+            image = image.replace(section.data(), section.data().replace(*_FLOAT_ARGUMENTS))
+    code, flash = (
+        sum(size for name, size in sizes if name.startswith(kinds))
+        for kinds in (b".text", (b".text", b".rodata", b".ARM.exidx"))
+    )
+    return Compiled(image, code, assembly, flash)
 
 
 def target_machine(isa: Isa) -> Any:
@@ -53,12 +101,16 @@ def optimized_module(code: Code, isa: Isa, symbol: str, machine: Any) -> Any:
     return _optimize(module, machine)
 
 
-def _machine(triple: str, features: Sequence[str]) -> Any:
+def _machine(triple: str, features: Sequence[str], reloc: str = "pic") -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    enabled = ",".join(f"+{feature}" for feature in features)
-    target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(features=enabled, opt=3, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(triple).create_target_machine(
+        features=_enabled(features), opt=3, reloc=reloc, codemodel="small"
+    )
+
+
+def _enabled(features: Sequence[str]) -> str:
+    return ",".join(f"+{feature}" for feature in features)
 
 
 def _optimize(module: Any, machine: Any) -> Any:

@@ -17,18 +17,25 @@ from relayq.runtime.views import View
 Plan: TypeAlias = Callable[[Sequence[Array], KnownSizes | None, list[StepTime] | None], list[Array]]
 
 
-class Device(Protocol):
+class Abilities(Protocol):
+    """What lowering asks."""
+
+    layout_passes: Sequence[Pass]  # its own, to run once layers are channels-last
+
+    def kernel_for(self, node: Node) -> object | None: ...
+
+    def has_formula(self, node: Node) -> bool:
+        """Whether an elementwise node can be part of an epilogue."""
+
+
+class Device(Abilities, Protocol):
     """One belongs to each model, and owns the model's working memory."""
 
     threads: int
-    layout_passes: Sequence[Pass]  # its own, to run once layers are channels-last
     has_control: bool  # whether its programs can branch, loop, and extend their inputs
 
     def kernel_for(self, node: Node) -> Callable[..., Kernel] | None:
         """What makes the node's kernel, from the node and `constants`, if it has one."""
-
-    def has_formula(self, node: Node) -> bool:
-        """Whether an elementwise node can be part of an epilogue."""
 
     def copy_launches(self, source: View, target: View) -> Iterable[Launch]: ...
 

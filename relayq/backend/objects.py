@@ -1,5 +1,7 @@
 """A CPU kernel's object file, from the cache or from the compiler."""
 
+import zlib
+
 from relayq.backend import cache, sources
 from relayq.kernels.common.epilogue import untagged
 from relayq.kernels.cpu.builder import Builder
@@ -39,3 +41,16 @@ def _compile(code: Code, isa: Isa, symbol: str) -> bytes:
     from relayq.backend.compiler import compile_object  # noqa: PLC0415 - Numba is slow to import
 
     return compile_object(code, isa, symbol)
+
+
+def kernel_module(code: Code, isa: Isa, triple: str) -> str:
+    """LLVM's text, for a bundle to link."""
+    symbol = kernel_symbol(code, isa)
+
+    def compiled() -> bytes:
+        from relayq.backend.compiler import compile_module  # noqa: PLC0415
+
+        return zlib.compress(compile_module(code, isa, symbol, triple).encode(), 1)
+
+    name = cache.entry_name(type(code).__name__, symbol, triple)
+    return zlib.decompress(cache.stored(f"{name}.ll", compiled)).decode()

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 from relayq import Error
-from relayq.backend.compiler import compile_text, triple_of
+from relayq.backend.compiler import compile_linked, triple_of
 from relayq.kernels.cpu.isa import Isa
 from relayq.runtime import features, loader, system
 
@@ -27,7 +27,7 @@ define i64 @NAME(ptr %text) {
 def load(name, kind="constant", store="", callee="strlen"):
     text = FUNCTION.replace("NAME", name).replace("KIND", kind).replace("STORE", store)
     text = text.replace("strlen", callee)
-    loader.load(name, compile_text(text, triple_of(Isa(()))))
+    loader.load(name, compile_linked(text, (), triple_of(Isa(())), (), {name}).object)
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(loader.address_of(name))
 
 
