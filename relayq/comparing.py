@@ -11,6 +11,7 @@ from relayq.ir.function import STATE
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.meanings import module_meanings
+from relayq.passes.quantization.pixels import preparations_of, with_prefixes
 from relayq.quantization import simplified
 from relayq.report.comparison import Comparison
 from relayq.report.measuring import measure
@@ -29,7 +30,8 @@ def compare(
     if RECIPE in require_module(mod).attrs:
         raise Error("compare takes the float module first, but that one is quantized")
     qmod = name_layers(require_module(qmod))
-    reference = _aligned(simplified(mod, params).main, qmod.main)
+    reference = with_prefixes(simplified(mod, params).main, preparations_of(qmod).values())
+    reference = _aligned(reference, qmod.main)
     attrs = {key: value for key, value in qmod.attrs.items() if key in (STATE, LANGUAGE)}
     dataset = with_carried_state(dataset, IRModule({"main": reference}, attrs))
     return measure(reference, qmod, module_meanings(qmod), dataset)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+from relayq.data import Dataset
 from relayq.errors import Error
 from relayq.ir import IRModule, require_module
 from relayq.language.passages import written_by
@@ -20,6 +21,11 @@ from relayq.passes.quantization.attributes import ACCURACY, BOUNDS, OPTIONS, REC
 from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
+from relayq.passes.quantization.pixels import (
+    taking_pixels,
+    with_integer_prefixes,
+    with_preparations,
+)
 from relayq.passes.quantization.profiling.naming import name_tensors
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
@@ -109,9 +115,16 @@ class _Data:
             mode = config.calibrate_mode
             raise Error(f"calibrate_mode={mode!r} needs data: pass a dataset or a profile")
 
+    def remembered_by(self, mod: IRModule) -> IRModule:
+        is_of_files = isinstance(self._dataset, Dataset)
+        return with_preparations(mod, self._dataset.preparations if is_of_files else ())
+
     def calibrated(self, mod: IRModule, config: QConfig, metric: Goal | None = None) -> IRModule:
         if (language := language_of(mod)) is None:
-            return self._tuned(mod, config, metric)
+            mod = self.remembered_by(mod)
+            finish = taking_pixels if config.fold_preprocessing else require_module
+            finish(mod)  # so that it fails soon
+            return finish(self._tuned(mod, config, metric))
         has_none = self._dataset is None and self._profile is None
         data = self
         if has_none and takes_only_text(mod) and config.calibrate_mode != "global_scale":
@@ -155,7 +168,9 @@ def quantize(
     if PREQUANTIZED in require_module(mod).attrs:  # a model that came with its scales keeps them
         if config.has_budget:
             raise Error("a budget needs the float model, but this one was imported quantized")
-        result = with_state(BindParams(params)(mod), state)
+        result = data.remembered_by(with_state(BindParams(params)(mod), state))
+        if config.fold_preprocessing:
+            result = FoldConstant()(taking_pixels(result).map_main(with_integer_prefixes))
     else:
         if not takes_only_text(mod):
             data.require_for(config)

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import Error, suggest
+from relayq.kernels.mcu.cores import CORES
+from relayq.kernels.targets import BUNDLE_TARGETS
 from relayq.ops.formats import FORMATS
 from relayq.ops.qnn import ROUNDINGS
 
@@ -20,6 +22,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "calibrate_mode": ("auto", "max", "percentile", "kl_divergence", "mse", "global_scale"),
     "weight_scale": ("max", "power2"),
     "activation_scale": ("max", "power2", None),
+    "target": (*BUNDLE_TARGETS, "cuda"),
     "rounding": ROUNDINGS,
     "partition_conversions": ("disabled", "enabled", "fully_integral"),
     "nbit_input": (*range(2, 9), 16),
@@ -40,6 +43,7 @@ _USUAL_GROUP = 32
 class QConfig:
     """Checked options. `docs/quantization.md` says what each one means."""
 
+    target: str = "cpu"
     calibrate_mode: str = "auto"
     global_scale: float = 8.0
     weight_scale: str = "max"
@@ -58,6 +62,7 @@ class QConfig:
     rotate: bool = True
     equalize: bool = True
     row_scales: bool = True
+    fold_preprocessing: bool = False
     do_simulation: bool = False
     skip_conv_layers: tuple[int, ...] = ()
     skip_dense_layer: bool = False
@@ -107,7 +112,17 @@ class QConfig:
     def strictly_integer(self) -> bool:
         """Whether the options ask for a model with no float arithmetic that it can do without."""
         partitioned = self.partition_conversions != "disabled"
-        return self.power2_weights or self.power2_activations or partitioned
+        return self.power2_weights or self.power2_activations or partitioned or self.for_core
+
+    @property
+    def for_core(self) -> bool:
+        """Whether the target is a microcontroller, which is quick with bytes alone."""
+        return self.target in CORES
+
+    @property
+    def is_integral(self) -> bool:
+        """Whether no search may leave a layer or a tensor in float."""
+        return self.partition_conversions == "fully_integral" or self.for_core
 
     @property
     def adaptive(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relayq.data.arrays import archive_keys
-from relayq.data.preprocessing import ImageOptions
+from relayq.data.preprocessing import ImageOptions, completed
 from relayq.data.processor_config import read_config
 from relayq.data.samples import File, Sample, SampleFinder
 from relayq.data.sources import find_files, is_array_file
@@ -21,6 +21,7 @@ from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module
 from relayq.passes import batching
 from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BorrowParams
+from relayq.passes.quantization.pixels import Preparation, preparations_of
 from relayq.passes.quantization.profiling.dataset import Batch
 from relayq.runtime.files import PathLike, as_path
 from relayq.runtime.limits import require_memory
@@ -39,6 +40,7 @@ class Dataset:
         minibatch: int | None,
         options: ImageOptions,
         config: PathLike | None,
+        remembered: Mapping[str, Preparation],
         in_chunks: bool = False,
     ) -> None:
         self.in_chunks = in_chunks  # the batches follow each other, and lack the model's state
@@ -49,8 +51,10 @@ class Dataset:
         # Beside real pictures, an array of bytes is something else, such as a mask.
         own = dict.fromkeys(function.params, ImageOptions())
         own |= dict.fromkeys(pictured or function.params, options)
-        floats = [param for param in pictured if "float" in param.dtype]
-        if config is not None and floats and not options.says_values:
+        for param in (x for x in function.params if x.label in remembered):
+            own[param] = completed(own[param], remembered[param.label])
+        floats = [p for p in pictured if "float" in p.dtype and not own[p].says_values]
+        if config is not None and floats:
             own |= dict.fromkeys(floats, read_config(config, options))
 
         def find(batch: batching.Batch) -> tuple[dict[str, SampleFinder], dict[str, list[Sample]]]:
@@ -71,6 +75,9 @@ class Dataset:
         self.outputs_batched = self._first_axis.leads_outputs and not in_chunks
         # How each input that takes pictures gets them, in words.
         self.pictures = {n: str(f.preprocessing) for n, f in finders.items() if f.preprocessing}
+        self.preparations = [
+            f.preprocessing.record(n) for n, f in finders.items() if f.preprocessing
+        ]
         if options.given and not self.pictures:
             raise Error(
                 f"{', '.join(options.given)}: only pictures and uint8 arrays of pixels take that; "
@@ -126,6 +133,7 @@ def load(
     A source is a folder, a glob, a list file, a picture, a `.npy` or `.npz` file, or a list of
     those. For several inputs, give `.npz` files, or a dict of input name to source. With
     `minibatch=None` an array stays whole. `image_options` are those of the command line.
+    A module that was quantized on pictures remembers them.
     Where they do not give the range of a picture's values, a `preprocessor_config` file may.
     For a module with state, a source that lacks the state's inputs gives consecutive chunks.
     """
@@ -142,7 +150,9 @@ def load(
     function = state.chunk if in_chunks else mod.main
     files = _files_by_input(source, [param.label for param in function.params])
     options = ImageOptions(**image_options)
-    return Dataset(function, files, minibatch, options, preprocessor_config, in_chunks)
+    return Dataset(
+        function, files, minibatch, options, preprocessor_config, preparations_of(mod), in_chunks
+    )
 
 
 def _gives_state(source: Source | Mapping[str, Source], state: State) -> bool:

@@ -21,6 +21,7 @@ MAX_PIXELS = 2**27
 # Pillow knows more formats, some of which it decodes by starting other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_GREY, _BILINEAR = 114, 2
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLE_FORMAT, _WHITE_IS_ZERO = 258, 262, 339, 0  # of TIFF
 
 
@@ -75,6 +76,18 @@ def fit(
         )
     top, left = round((image.height - height) / 2), round((image.width - width) / 2)
     return np.atleast_3d(np.asarray(image))[top : top + height, left : left + width]
+
+
+def letterbox(pixels: Array, channels: int, box: Size, is_centred: bool) -> Array:
+    """The whole picture in its own proportions, on the grey that detectors are trained with."""
+    _require_few_pixels(box)
+    sides = np.array(pixels.shape[:2])
+    height, width = np.rint(sides * (box / sides).min()).astype(int).clip(1).tolist()
+    top, left = ((box[0] - height) // 2, (box[1] - width) // 2) if is_centred else (0, 0)
+    canvas = np.full((*box, channels), (_GREY, _GREY, _GREY, 255)[:channels], np.uint8)
+    inside = fit(pixels, channels, (height, width), None, _BILINEAR)
+    canvas[top : top + height, left : left + width] = inside
+    return canvas
 
 
 def _require_few_pixels(size: Size) -> None:

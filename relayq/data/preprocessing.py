@@ -13,12 +13,17 @@ from relayq.data import pictures
 from relayq.data.pictures import Size
 from relayq.errors import Error
 from relayq.ir import Array, TensorType, dims
+from relayq.passes.quantization.pixels import CAMERA, Preparation
 
 # The values that black and white become.
 IMAGE_MODES = {"0to255": (0, 255), "0to1": (0, 1), "neg1to1": (-1, 1), "neg128to127": (-128, 127)}
 IMAGE_LAYOUTS = ("NCHW", "NHWC")
 CHANNEL_ORDERS = ("RGB", "BGR")
+LETTERBOXES = ("centre", "corner")
 _CHANNELS = (1, 3, 4)
+# Each group is given as a whole, or remembered as a whole.
+_VALUES = ("image_mode", "mean", "stddev")
+_GEOMETRY = ("resize", "crop", "letterbox", "longest", "resample")
 _NO_RANGE = (
     "the model does not say which values black and white have. The usual choices are "
     "--image-mode 0to1 --mean 0.485,0.456,0.406 --stddev 0.229,0.224,0.225 (torchvision, timm); "
@@ -39,6 +44,7 @@ class ImageOptions:
     stddev: float | Sequence[float] | None = None
     resize: int | Size | None = None
     crop: int | Size | None = None
+    letterbox: bool | str | None = None
 
     @property
     def given(self) -> list[str]:
@@ -46,7 +52,7 @@ class ImageOptions:
 
     @property
     def says_values(self) -> bool:
-        return not {"image_mode", "mean", "stddev"}.isdisjoint(self.given)
+        return not set(_VALUES).isdisjoint(self.given)
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,33 @@ class ProcessorOptions(ImageOptions):
     resample: int = 2  # Pillow's number for a filter: bilinear
 
 
+def completed(given: ImageOptions, remembered: Preparation) -> ImageOptions:
+    """What the user says now, and for the rest what the module was calibrated with."""
+    said = {name: getattr(given, name) for name in given.given}
+    kept = dict(remembered.options)
+    for key in kept.keys() - vars(ProcessorOptions()).keys():
+        raise Error(f"the module has the option {key!r} for its pictures; upgrade relayq")
+    is_of_processor = "resample" in kept
+    if remembered.is_folded:
+        # The flags that it was made with may be repeated, but must not be applied twice.
+        for name in (x for x in said if x not in _GEOMETRY):
+            if not np.array_equal(said[name], kept.get(name, ())):
+                raise Error(
+                    f"{name}: {remembered.input!r} takes plain pixels and prepares them itself"
+                )
+        kept, said = ({key: x[key] for key in x if key in _GEOMETRY} for x in (kept, said))
+        kept["image_layout"] = CAMERA
+    for group in (x for x in (_VALUES, _GEOMETRY) if not said.keys().isdisjoint(x)):
+        kept = {key: value for key, value in kept.items() if key not in group}
+    source = "the module" * (is_of_processor and not given.says_values)
+    return ProcessorOptions(source=source, **kept | said)
+
+
 class Preprocessing:
     """Turns pixels into one sample of an input. A batch axis, if the input has one, has size 1."""
 
     def __init__(self, tensor: TensorType, options: ImageOptions) -> None:
-        self._dtype = np.dtype(tensor.dtype)
+        self._dtype, self._options = np.dtype(tensor.dtype), options
         self._processor = options if isinstance(options, ProcessorOptions) else ProcessorOptions()
         layout = _choice("image_layout", options.image_layout, IMAGE_LAYOUTS)
         self._order = _choice("image_channel_order", options.image_channel_order, CHANNEL_ORDERS)
@@ -76,7 +104,11 @@ class Preprocessing:
         self._resize = _size("resize", options.resize)
         crop = _size("crop", options.crop)
         self._crop = (crop, crop) if isinstance(crop, int) else crop
-        if self._height and self._width and (self._resize or self._crop):
+        place = LETTERBOXES[0] if options.letterbox is True else options.letterbox or None
+        self._letterbox = _choice("letterbox", place, LETTERBOXES)
+        if self._letterbox:
+            self._resize = self._box()
+        elif self._height and self._width and (self._resize or self._crop):
             if self._processor.source and isinstance(self._resize, tuple) and not self._crop:
                 self._resize = (self._height, self._width)  # it was exported for another size
             self._crop = self._crop or (self._height, self._width)
@@ -94,15 +126,47 @@ class Preprocessing:
         if self._dtype.kind == "f" and mode is None and max(*abs(self._mean), *self._stddev) <= 1:
             raise Error(_NO_RANGE)
 
+    def _box(self) -> Size:
+        own = (self._height, self._width) if self._height and self._width else None
+        box = (self._resize, self._resize) if isinstance(self._resize, int) else self._resize or own
+        if self._crop or box is None or own not in (None, box):
+            raise Error(
+                "letterbox fits the whole picture into the input's size, or into that of resize "
+                "where the input has none; it takes no crop, and no other size"
+            )
+        return box
+
+    @property
+    def _channel_order(self) -> list[int]:
+        is_reversed = self._order == "BGR" and self.channels > 1
+        return ([2, 1, 0, 3] if is_reversed else [0, 1, 2, 3])[: self.channels]
+
+    def record(self, input: str) -> Preparation:
+        """For a module to remember."""
+        low, high = IMAGE_MODES[self._mode]
+        gain = (high - low) / 255 / self._stddev
+        names = vars(self._processor) if self._processor.source else self._options.given
+        told = ((name, getattr(self._options, name)) for name in names if name != "source")
+        options = tuple((name, np.asarray(x).tolist()) for name, x in told if x is not None)
+        colours, _, _ = str(self).partition(",")
+        geometry = [f"{key} {value}" for key, value in options if key in _GEOMETRY[:3]]
+        description = ", ".join([colours, self._layout, *geometry])
+        offset = low - self._mean * gain
+        return Preparation(
+            input, self._layout, self._channel_order, gain, offset, options, description
+        )
+
     @property
     def has_batch_axis(self) -> bool:
         return self._layout.startswith("N")
 
     def __call__(self, pixels: Array) -> Array:
         size, resample = self._resize_for(pixels), self._processor.resample
-        pixels = pictures.fit(pixels, self.channels, size, self._crop, resample)
-        if self._order == "BGR" and self.channels > 1:
-            pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
+        if self._letterbox and size:
+            pixels = pictures.letterbox(pixels, self.channels, size, self._letterbox == "centre")
+        else:
+            pixels = pictures.fit(pixels, self.channels, size, self._crop, resample)
+        pixels = pixels[..., self._channel_order]
         low, high = IMAGE_MODES[self._mode]
         values = (pixels - self._mean) / self._stddev * (high - low) / 255 + low
         sample: Array = values.astype(self._dtype)

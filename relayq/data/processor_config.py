@@ -44,7 +44,9 @@ def read_config(path: PathLike, given: ImageOptions) -> ProcessorOptions:
         for key, value in config.items():
             is_unknown = key.startswith("do_") and key not in (*_STEPS, *_FLIPS, *_HARMLESS)
             require(not (value and (is_unknown or key in _UNSUPPORTED)), f"relayq has no {key}")
-        fields = _values(config) | ({} if given.resize or given.crop else _geometry(config))
+        fields = _values(config) | (
+            {} if given.resize or given.crop or given.letterbox else _geometry(config)
+        )
     except (Error, KeyError, TypeError, ValueError, ArithmeticError) as problem:
         reason = f"it lacks {problem}" if isinstance(problem, KeyError) else problem
         raise Error(

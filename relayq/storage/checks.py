@@ -25,10 +25,12 @@ from relayq.passes.quantization.attributes import (
     GAINS,
     INNER_SUMS,
     OPTIONS,
+    PICTURES,
     RECIPE,
     SIZES,
 )
 from relayq.passes.quantization.bounds import bounds_of
+from relayq.passes.quantization.pixels import LAYOUTS, Preparation, preparations_of
 from relayq.runtime.language import LANGUAGE, VOCABULARY, Language, Vocabulary
 from relayq.runtime.state import pairs_of
 
@@ -48,6 +50,7 @@ _MODULE_ATTRS = {
     FALLBACK: Function,
     STATE: Sequence[tuple[str, str]],
     GAINS: Sequence[tuple[str, Sequence[str], Array]],
+    PICTURES: Sequence[_record(Preparation)],  # type: ignore[misc]
     LANGUAGE: _record(Language),
     VOCABULARY: _record(Vocabulary),
 }
@@ -61,6 +64,10 @@ def require_storable(mod: IRModule) -> IRModule:
         _check_fallback(mod)
     if STATE in mod.attrs:
         require(len(pairs_of(mod)) == len(mod.attrs[STATE]), "its state has an output twice")
+    for param in mod.main.params:
+        if each := preparations_of(mod).get(param.label):
+            fits = each.layout in LAYOUTS and each.gain.ndim == each.offset.ndim == 1
+            require(fits, f"the pictures of its input {param.label!r} are impossible")
     for node in _all_nodes(mod):
         try:
             require_kinds(node.attrs, declared(node.op))

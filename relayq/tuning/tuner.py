@@ -189,8 +189,7 @@ class _Tuner:
     def _ladder(self, site: Site, recipe: Recipe) -> Sequence[Format]:
         """From the present format up."""
         if isinstance(site, Stored):
-            is_bound = self._config.partition_conversions == "fully_integral"
-            return [STATIC_UINT8] if is_bound else [STATIC_UINT8, FLOAT32]
+            return [STATIC_UINT8] if self._config.is_integral else [STATIC_UINT8, FLOAT32]
         choice, rungs = recipe.layers[site], self._ladders.rungs[site]
         higher = rungs[rungs.index(choice.input) :]
         return [x for x in higher if choice.reason != _UNSEEN or x.is_dynamic or x == FLOAT32]

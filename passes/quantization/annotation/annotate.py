@@ -16,6 +16,7 @@ from relayq.passes.quantization.annotation.selection import skipped_nodes
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import bodies, channel_axis, choice_name, is_layer
 from relayq.passes.quantization.profiling.profile import tensor_keys
+from relayq.passes.quantization.realization.softmax import has_integer_softmax
 from relayq.passes.quantization.recipe import Recipe, with_choices
 from relayq.passes.quantization.traits import is_float32
 
@@ -81,6 +82,8 @@ class Plan:
         self._sweep()
 
     def _rule(self, node: Node) -> AnnotateRule | None:
+        if self.config.for_core and has_integer_softmax(node) and node not in self.skipped:
+            return lambda node, site: [Need.CODES]
         return rule_for(node, self.layers, self.skipped)
 
     def _sweep(self) -> None:
@@ -93,6 +96,8 @@ class Plan:
             asked[output].add(Need.FLOAT)
         for node in reversed(function.nodes):
             rounded = self._settle(node, asked[node])
+            # A last function, such as a sigmoid, is a table on a core that should have no float.
+            rounded |= config.for_core and node in self.regions.table_source
             rule = self._rule(node)
             site = Site(function, self.regions, self.layers, integer_only, rounded)
             needs = list(rule(node, site)) if rule else []

@@ -35,12 +35,11 @@ class Ladders:
         self._function, self._config = function, config
         self._skipped = skipped_nodes(function, config)
         self._fixed = fixed_precisions(function, config)
-        is_integral = config.partition_conversions == "fully_integral"
         is_free = config.calibrate_mode == "auto" and not (
             config.power2_weights or config.power2_activations
         )
         self.allows_wide = config.adaptive or (
-            is_integral and is_free and has_integer_steps(function)
+            config.is_integral and is_free and has_integer_steps(function)
         )
         self.rungs: dict[str, tuple[Format, ...]] = {}
         self._reasons: dict[str, str] = {}
@@ -93,7 +92,7 @@ class Ladders:
         else:
             rungs = bytes_ + wide * (self.allows_wide and precision is None)
             why = why if rungs else _NESTED
-        is_bound = rungs and (precision or config.partition_conversions == "fully_integral")
+        is_bound = rungs and (precision or config.is_integral)
         return (*rungs, *[FLOAT32] * (not is_bound)), why
 
     def _of_table(self, node: Node) -> tuple[tuple[Format, ...], str]:

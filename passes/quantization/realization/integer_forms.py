@@ -19,6 +19,7 @@ from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis, channel_shape
+from relayq.passes.quantization.realization.softmax import has_integer_softmax, integer_softmax
 from relayq.passes.quantization.realization.values import (
     UNLIMITED,
     Accumulator,
@@ -164,6 +165,14 @@ def _average(node: Node, inputs: Sequence[Value], context: Context) -> Value | N
     return Sum(
         terms=(Term(average, 0, codes.scale / finer, codes.low * finer, codes.high * finer),)
     )
+
+
+@realize_rule(ops.softmax)
+def _softmax(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
+    data = inputs[0]
+    if not (context.config.for_core and isinstance(data, Codes) and has_integer_softmax(node)):
+        return None
+    return Sum(terms=(integer_softmax(data.node, data.grid.scale, node.attrs["axis"]),))
 
 
 @realize_rule(Role.CLAMP)

@@ -17,12 +17,14 @@ from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import BOUNDS, INNER_SUMS, OPTIONS
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.layers import choice_name
+from relayq.passes.quantization.pixels import preparations_of, with_integer_prefixes
 from relayq.passes.quantization.realization.accumulators import float_layer, round_to_fit
 from relayq.passes.quantization.realization.attention import with_coarse_attention
 from relayq.passes.quantization.realization.fallback import fallback
 from relayq.passes.quantization.realization.fixed_point import requantize
 from relayq.passes.quantization.realization.inner_names import InnerNames, named
 from relayq.passes.quantization.realization.integer_forms import realize_rule
+from relayq.passes.quantization.realization.integer_steps import with_integer_steps
 from relayq.passes.quantization.realization.sharing import sharing_weights, with_shared_weights
 from relayq.passes.quantization.realization.values import (
     UNLIMITED,
@@ -33,8 +35,10 @@ from relayq.passes.quantization.realization.values import (
     Value,
     Wide,
 )
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import Grid, wide_grid
 from relayq.passes.quantization.traits import is_pointwise, variable_inputs
+
+_LARGEST_HALF = 2**15 - 1
 
 
 class Realize:
@@ -48,9 +52,12 @@ class Realize:
         realization = Realization(mod.main, self.config)
         inner = {INNER_SUMS: realization.inner_sums} if realization.inner_sums else {}
         attrs = {key: value for key, value in mod.attrs.items() if key != OPTIONS} | inner
-        result = with_coarse_attention(
-            IRModule({**mod.functions, "main": realization.function}, attrs)
-        )
+        main = realization.function
+        if any(each.is_folded for each in preparations_of(mod).values()):
+            main = with_integer_prefixes(main)
+        if self.config.for_core:
+            main = with_integer_steps(main)
+        result = with_coarse_attention(IRModule({**mod.functions, "main": main}, attrs))
         if FALLBACK in attrs:  # it was realized before
             result = result.with_attrs(**{FALLBACK: attrs[FALLBACK]})
         elif BOUNDS in attrs and realization.marker_scales:
@@ -90,13 +97,23 @@ class Realization:
         with np.errstate(all="ignore"):
             for node in annotated.nodes[len(annotated.params) :]:
                 self._visit(node)
-            self.function = annotated.with_outputs(list(map(self.as_float, annotated.outputs)))
+            self.function = annotated.with_outputs(list(map(self._output, annotated.outputs)))
 
     @property
     def marker_scales(self) -> dict[Node, Array]:
         """`weight_scales` by the weights' marker, for the layers of bodies too."""
         own = {layer.inputs[1]: scale for layer, scale in self.weight_scales.items()}
         return own | {x: scale for body in self._bodies for x, scale in body.marker_scales.items()}
+
+    def _output(self, node: Node) -> Node:
+        """For a microcontroller, a function of codes is looked up in a table of int16."""
+        curve, is_float = self._curves.get(node), isinstance(self._values[node], Node)
+        if not (self.config.for_core and curve and is_float and np.isfinite(curve.values).all()):
+            return self.as_float(node)
+        grid = wide_grid((curve.values.min(), curve.values.max()), _LARGEST_HALF, self.config)
+        indices = ops.cast(curve.codes, dtype="int32")
+        codes = ops.take(const(grid.encode(curve.values)), indices, axis=0)
+        return self._adopt(qnn.dequantize(codes, const(grid.scale, "float32")), node)
 
     def _visit(self, node: Node) -> None:
         value = self._realized(node)
