@@ -9,12 +9,19 @@ import os
 from relayq import data
 from relayq.cli import values
 from relayq.cli.output import tell
-from relayq.data.preprocessing import CHANNEL_ORDERS, IMAGE_LAYOUTS, IMAGE_MODES, ImageOptions
+from relayq.data.preprocessing import (
+    CHANNEL_ORDERS,
+    IMAGE_LAYOUTS,
+    IMAGE_MODES,
+    LETTERBOXES,
+    ImageOptions,
+)
 from relayq.data.processor_config import config_beside
 from relayq.errors import Error, suggest
 from relayq.ir import IRModule
 from relayq.language import Tokenizer
 from relayq.language.passages import Feed, from_text
+from relayq.passes.quantization.pixels import preparations_of
 from relayq.runtime.files import read_text
 from relayq.runtime.language import language_of, takes_only_text
 
@@ -64,6 +71,14 @@ def add_arguments(parser: argparse.ArgumentParser, *, required: bool = False) ->
         metavar="N|HxW",
         help="the centre to keep (default after --resize: the input's size)",
     )
+    add(
+        "--letterbox",
+        nargs="?",
+        const=LETTERBOXES[0],
+        choices=LETTERBOXES,
+        help="keep the whole picture and its proportions, in the centre (default) or at the top "
+        "left corner, and fill the rest with grey",
+    )
 
 
 def load(args: argparse.Namespace, mod: IRModule, *, minibatch: int | None) -> data.Dataset | None:
@@ -82,7 +97,7 @@ def load(args: argparse.Namespace, mod: IRModule, *, minibatch: int | None) -> d
         **options,
     )
     if not ImageOptions(**options).says_values:
-        for name, how in dataset.pictures.items():
+        for name, how in (x for x in dataset.pictures.items() if x[0] not in preparations_of(mod)):
             tell(f"note: {name!r} gets pictures as {how}; --image-mode changes the range")
     return dataset
 

@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="a .onnx, .pt2 or .rq file, MXNet's NAME-symbol.json, or a hub name or folder",
+        help="a .onnx, .tflite, .pt2 or .rq file, MXNet's NAME-symbol.json, "
+        "or a hub name or folder",
     )
     group = parser.add_argument_group("the model")
     group.add_argument(
@@ -121,11 +122,11 @@ def read(
         mod, params = relayq.frontend.from_transformers(name)
     elif suffix == ".pt2":
         mod, params = relayq.frontend.from_pytorch(path, allow_code=allow_code)
-    elif None in shapes:
-        mod, params = relayq.frontend.from_onnx(path)
     else:
-        mod, params = relayq.frontend.from_onnx(path, {str(k): v for k, v in shapes.items()})
-        shapes = {}
+        load = relayq.frontend.from_tflite if suffix == ".tflite" else relayq.frontend.from_onnx
+        named = {} if None in shapes else {str(name): shape for name, shape in shapes.items()}
+        mod, params = load(path, named or None)
+        shapes = {} if named else shapes
     arrays = list(params.values())  # nobody else has them, so they need no copy in memory
     params = dict(zip(params, paged([x.view for x in arrays], arrays), strict=True))
     return _with_shapes(BorrowParams(params)(mod), shapes)
@@ -136,7 +137,9 @@ def _is_of_transformers(name: str) -> bool:
     if os.path.lexists(name):
         return os.path.isfile(os.path.join(name, "config.json"))
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
-    is_file_name = name.lower().endswith((".onnx", ".pt2")) or os.path.isdir(os.path.dirname(name))
+    is_file_name = name.lower().endswith((".onnx", ".pt2", ".tflite")) or os.path.isdir(
+        os.path.dirname(name)
+    )
     return bool(is_hub_name) and not is_file_name
 
 

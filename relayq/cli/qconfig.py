@@ -17,6 +17,11 @@ def _precision(text: str) -> tuple[str, str]:
 
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "target": (
+        "where it will run: cpu (default), cuda, or a bundle's target, such as cortex-m4",
+        {"metavar": "TARGET"},
+    ),
+    "fold_preprocessing": ("take uint8 RGB pixels, as a camera gives them (default: off)", _SWITCH),
     "calibrate_mode": (
         "auto (default), max, percentile, kl_divergence, mse or global_scale",
         {"metavar": "MODE"},

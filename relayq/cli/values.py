@@ -46,3 +46,12 @@ def state_pair(text: str) -> tuple[str, str]:
 
 def _items(text: str, separator: str) -> list[str]:
     return re.split(separator, unquoted(text.strip()).strip("[](), "))
+
+
+def nbytes(text: str) -> int:
+    found = re.fullmatch(
+        r"([1-9]\d{0,14}) ?(?:([KM])i?)?B?", text.strip(), re.ASCII | re.IGNORECASE
+    )
+    if not found:
+        raise ArgumentTypeError(f"expected bytes, as in 65536, 64K or 1M, not {text!r}")
+    return int(found[1]) << {"": 0, "K": 10, "M": 20}[(found[2] or "").upper()]

@@ -12,8 +12,8 @@ SYMBOL = struct.Struct("<IBBHQQ")
 RELOCATION = struct.Struct("<QIIq")
 
 X86_64, AARCH64 = 62, 183
-PROGBITS, SYMTAB, STRTAB, RELA, NOBITS = 1, 2, 3, 4, 8
-WRITE, ALLOC, EXECUTE, INFO_LINK = 1, 2, 4, 0x40
+SYMTAB, RELA, NOBITS = 2, 4, 8
+WRITE, ALLOC = 1, 2
 
 
 class Header(NamedTuple):

@@ -14,7 +14,7 @@ import pytest
 
 import relayq
 from relayq.export.bundle.planning import plan
-from relayq.export.bundle.processor import isa_for
+from relayq.export.bundle.platforms import platform_for
 from relayq.export.bundle.sizes import choose_sizes
 from support import REPOSITORY
 from support.bundles import Built, on_x86
@@ -22,6 +22,7 @@ from support.kernels import draw, module_of
 
 pytestmark = [pytest.mark.slow, on_x86]  # on Arm itself, `tests/kernels` covers them
 TARGET = os.environ.get("RELAYQ_ARM_TARGET", "cpu:neon-dot")
+THREADS = 1 if TARGET == "wasm32" else 2
 CASES_OF_EACH_TEST = 2
 
 
@@ -77,14 +78,14 @@ def test_on_neon(test, case, tmp_path, monkeypatch):
         ]
         names = [param.name for param in mod.main.params]
         expected = relayq.build(mod, target="reference").run(dict(zip(names, arrays, strict=True)))
-        actual = Built(mod, tmp_path, target=target, threads=2)(arrays)
+        actual = Built(mod, tmp_path, target=target, threads=THREADS)(arrays)
         for got, want in zip(actual, expected.values(), strict=True):
             if want.dtype.kind == "f":
                 largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
                 np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * largest)
             else:
                 np.testing.assert_array_equal(got, want)
-        planned = plan(mod.main, choose_sizes(mod.main, None), isa_for(target), 2)
+        planned = plan(mod.main, choose_sizes(mod.main, None), platform_for(target).isa, THREADS)
         return [step.description for step in planned.run.program.steps]
 
     monkeypatch.setitem(test.__globals__, "check", check)

@@ -35,19 +35,29 @@ def require_tools(*names):
         pytest.skip(f"{', '.join(missing)} is not installed")
 
 
-class Built:
-    """A bundle and its example program. One for another architecture runs under QEMU."""
+WINE = "/usr/lib/wine/wine64"
+# For a target or a system: the tool that links its program, and the one that runs it.
+FOREIGN = {
+    "cpu:neon": ("aarch64-linux-gnu-gcc", "qemu-aarch64"),
+    "cpu:armv7": ("arm-linux-gnueabihf-gcc", "qemu-arm"),
+    "wasm32": ("wasm-ld", "node"),
+    "windows": ("x86_64-w64-mingw32-gcc", WINE),
+    "cortex": ("arm-none-eabi-gcc", "qemu-system-arm"),
+}
 
-    def __init__(self, mod, folder, **options):
-        is_foreign = IS_X86 and options.get("target", "").startswith("cpu:neon")
-        require_tools(
-            "make", *(("aarch64-linux-gnu-gcc", "qemu-aarch64") if is_foreign else ["cc"])
-        )
+
+class Built:
+    """A bundle and its example program. One for another machine runs under an emulator."""
+
+    def __init__(self, mod, folder, make=(), **options):
+        kind = (options.get("system") or options.get("target", "cpu")).partition("-")[0]
+        linker, *self.emulator = FOREIGN.get(kind if IS_X86 or kind != "cpu:neon" else "", ["cc"])
+        require_tools("make", linker, *self.emulator)
         self.bundle = to_bundle(mod, folder, **options)
-        self.folder, self.program = folder, folder / self.bundle.name
-        self.emulator = ["qemu-aarch64"] if is_foreign else []
-        flags = [f"CFLAGS=-O1 -std=c99 {' '.join(STRICT)}"]
-        run("make", *flags, *["LDFLAGS=-static"] * is_foreign, cwd=folder)
+        program = {"wasm32": "main.mjs", "windows": f"{self.bundle.name}.exe"}
+        self.folder, self.program = folder, folder / program.get(kind, self.bundle.name)
+        flags = [f"CFLAGS=-O1 -std=c99 {' '.join(STRICT)}", *make]
+        run("make", *flags, *["LDFLAGS=-static"] * ("-linux-" in linker), cwd=folder)
 
     def attempt(self, arrays, *options, under=None):
         """The finished process. `under` is the command that runs the program."""
@@ -57,11 +67,15 @@ class Built:
         for path in self._outputs():
             path.unlink(missing_ok=True)
         command = [*(under or self.emulator), self.program, *options, *inputs, *self._outputs()]
+        if self.bundle.stack_size:
+            files = " ".join(path.name for path in (*inputs, *self._outputs()))
+            command = ["make", "-s", "-C", self.folder, "run", f"FILES={files}"]
         return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
 
     def __call__(self, arrays, *options, under=None):
         result = self.attempt(arrays, *options, under=under)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert not result.stderr or self.emulator == [WINE]
         shapes = [tensor.shape for tensor in self.bundle.outputs]
         if self.bundle.gives_shapes:
             shapes = map(json.loads, re.findall(r": (\[.*\])$", result.stdout, re.MULTILINE))
@@ -185,6 +199,10 @@ class Loaded:
 
 
 def float_instructions(bundle):
+    if bundle.stack_size:  # without an FPU, floats are calls
+        require_tools("arm-none-eabi-nm")
+        called = run("arm-none-eabi-nm", "-u", bundle.folder / f"{bundle.name}.o")
+        return set(re.findall(r"__aeabi_(?:c?[fd]\w+|u?[il]2[fd])", called))
     require_tools(objdump := f"{bundle.architecture}-linux-gnu-objdump")
     listing = run(objdump, "-d", "--no-show-raw-insn", bundle.folder / f"{bundle.name}.o")
     mnemonics = set(re.findall(r"^ *[0-9a-f]+:\t(?:\{\w+\} )?(\w+)", listing, re.MULTILINE))

@@ -70,6 +70,7 @@ NEEDS = {
         packages=("torch", "onnxscript", "transformers"),
         is_slow=True,
     ),
+    "microcontrollers.md": Needs(programs=("arm-none-eabi-gcc", "qemu-system-arm"), is_slow=True),
     "mxnet.md": Needs(
         """
 import mxnet

@@ -4,6 +4,7 @@ examples:
   relayq bundle mnist.rq -o build --name mnist
   relayq bundle resnet18.rq -o build --shape 1,3,224,224 --target cpu:neon-dot --threads 4
   relayq bundle minilm.rq -o build --max-shape input_ids=1,128
+  relayq bundle kws.tflite -o build --target cortex-m4 --ram 64K
   make -C build
 """
 
@@ -36,8 +37,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--target",
         default="cpu",
-        help="cpu (this processor; the default), or any of a kind: cpu:avx2, cpu:neon-dot, ...",
+        help="cpu (this processor; the default), or any of a kind: cpu:avx2, cpu:neon-dot, "
+        "cpu:armv7, wasm32, cortex-m4, cortex-m55, ...",
     )
+    group.add_argument("--system", help="linux, macos or windows (default: this one)")
+    group.add_argument(
+        "--float-abi", metavar="ABI", help="for a Cortex-M: hard (default), or soft to use no FPU"
+    )
+    for name, what in ("ram", "workspace, inputs and outputs"), ("flash", "code and weights"):
+        group.add_argument(
+            f"--{name}",
+            type=values.nbytes,
+            metavar="BYTES",
+            help=f"refuse a model that needs more for its {what}; 64K is 65,536",
+        )
     group.add_argument(
         "--threads",
         type=values.positive,
@@ -62,11 +75,16 @@ def run(args: argparse.Namespace) -> Result:
         name=args.name,
         max_shape=bounds.get(None, bounds),
         target=args.target,
+        system=args.system,
         threads=args.threads,
         embed_weights=args.embed_weights,
         integer_io=args.integer_io,
+        float_abi=args.float_abi,
+        ram=args.ram,
+        flash=args.flash,
     )
-    return Result(_summary(bundle), dataclasses.asdict(bundle) | {"folder": args.output})
+    facts = dataclasses.asdict(bundle) | {"folder": args.output, "ram_size": bundle.ram_size}
+    return Result(_summary(bundle), facts)
 
 
 def _summary(bundle: Bundle) -> str:
@@ -78,19 +96,31 @@ def _summary(bundle: Bundle) -> str:
         for stem, tensors in (("IN", bundle.inputs), ("OUT", bundle.outputs))
         for number, _ in enumerate(tensors, 1)
     ]
-    program = shlex.quote(f"{bundle.folder}/{bundle.name}")
+    make, program = f"make -C {shlex.quote(str(bundle.folder))}", bundle.folder / bundle.name
+    then = f"&& {shlex.quote(str(program))} {' '.join(files)}"
+    sizes = (
+        f"{bundle.code_size:,} bytes of code, {bundle.workspace_size:,} of workspace, {weights}."
+    )
+    if not bundle.system:
+        then = f"run FILES={shlex.quote(' '.join(files))}"
+    if bundle.stack_size:
+        sizes = (
+            f"{bundle.flash_size:,} bytes of flash, {bundle.ram_size:,} of RAM with the inputs and "
+            f"outputs, and {bundle.stack_size:,} of stack."
+        )
     lines = [
         f"Wrote {quoted(bundle.folder)}, for {bundle.architecture} with "
-        f"{', '.join(bundle.features)}.",
-        f"{bundle.code_size:,} bytes of code, {bundle.workspace_size:,} of workspace, {weights}.",
+        f"{', '.join(bundle.features) or 'no extension'}.",
+        sizes,
         *(f"  size {name}: 0 to {most:,}" for name, most in bundle.sizes.items()),
         *(
             f"  {side} {t.name}: {'up to ' * varies[side]}{t.dtype}{list(t.shape)}"
             for side in sides
             for t in sides[side]
         ),
+        *(f"  pictures for {t.name}: {t.pictures.text}" for t in bundle.inputs if t.pictures),
         *(f"  state: {output} feeds {input}" for output, input in bundle.state.items()),
         *(f"{file} is your own, or changed, so it was left as it is." for file in bundle.kept),
-        f"Next: make -C {shlex.quote(str(bundle.folder))} && {program} {' '.join(files)}",
+        f"Next: {make} {then}",
     ]
     return "\n".join(map(printable, lines))

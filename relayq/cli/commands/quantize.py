@@ -20,6 +20,7 @@ from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result
 from relayq.cli.summary import summarize
 from relayq.ir import IRModule
+from relayq.passes.quantization.pixels import with_preparations
 from relayq.report.text import printable
 from relayq.report.verdict import Verdict
 from relayq.runtime.files import quoted
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> Result:
     with relayq.qconfig(**qconfig.options(args)):
         mod = models.load(args)
         dataset: Any = inputs.passages(args, mod) or inputs.load(args, mod, minibatch=1)
+        mod = with_preparations(mod, getattr(dataset, "preparations", ()))
         if args.load_profile or args.dump_profile or args.workers:
             profile = profiles.gather(args, mod, dataset)
             qmod = relayq.quantize(mod, profile=profile)
@@ -61,6 +63,8 @@ def run(args: argparse.Namespace) -> Result:
     if args.dump_graph:
         relayq.export.to_dot(qmod, args.dump_graph)
     size = os.path.getsize(args.output)
+    if args.fold_preprocessing:
+        dataset = inputs.load(args, qmod, minibatch=1)
     lines, facts = _verdict(mod, qmod, dataset)
     text = "\n".join([*map(printable, lines), f"Wrote {quoted(args.output)}, {size:,} bytes."])
     return Result(text, {"output": args.output, "bytes": size, **summarize(qmod).facts, **facts})

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relayq.export.bundle.elf import ObjectFile, Section
 from relayq.export.bundle.image import Steps
-from relayq.export.bundle.native import Body, Status
+from relayq.export.bundle.native import Body, Library, Status
 from relayq.export.bundle.planning import Planned, Routine, capacities
 from relayq.export.bundle.pool import Pool
 from relayq.export.bundle.state import Field, Layout, is_new
@@ -122,10 +121,10 @@ class Call:
         planned = self._planned
         return bool(planned.bounds) + len(self._inputs) + len(self._outputs) + planned.gives_shapes
 
-    def add_tables(self, file: ObjectFile, statuses: Statuses) -> None:
-        file.define(f"relayq.{self.name}", Section.ADDRESSES, self._steps.data, self._steps.kernels)
+    def add_tables(self, library: Library, statuses: Statuses) -> None:
+        library.define(f"relayq.{self.name}", self._steps.data, self._steps.kernels)
         numbers = np.array([Status.OK, *map(statuses.of, self._table.faults)], "<i8")
-        file.define(f"relayq.{self.name}.statuses", Section.CONSTANTS, numbers.tobytes())
+        library.define(f"relayq.{self.name}.statuses", numbers.tobytes())
 
     def write(
         self,
@@ -195,7 +194,7 @@ class Call:
             frame = memory["workspace"].start + self._frame_start
         else:
             frame = v.scratch(self._frame_bytes)
-        v.invoke("memset", frame, 0, self._frame_bytes)  # a branch leaves some registers unset
+        v.clear(frame, self._frame_bytes)  # a branch leaves some registers unset
         words: dict[int, Index] = {FrameField.BUDGET: _NO_PAUSE, FrameField.ROOM: table.room}
         words |= {table.region(*key): start for key, start in starts.items()}
         words[weights_region(program)] = memory["weights"].start
@@ -224,7 +223,7 @@ class Call:
             slot.set_shape(v, state, shapes[index])
             if slot.axis is None:
                 nbytes = v.product([*shapes[index], slot.itemsize])
-                v.invoke("memcpy", state + slot.offset, output(index), nbytes)
+                v.copy(state + slot.offset, output(index), nbytes)
         v.store_words(state + Field.HAS_STARTED * WORD, [True])
 
 

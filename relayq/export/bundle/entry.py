@@ -7,7 +7,6 @@ import functools
 import operator
 
 from relayq.export.bundle.calls import Call, CallSizes, Region, give_shapes
-from relayq.export.bundle.elf import ObjectFile, Section
 from relayq.export.bundle.image import Image
 from relayq.export.bundle.native import Body, Library, Status, as_int
 from relayq.export.bundle.planning import Planned
@@ -40,9 +39,9 @@ class Entry:
             self._calls.append(Call("step", planned, planned.step, image.steps[1], planned.state))
         self.workspace_bytes = max(call.workspace_bytes for call in self._calls)
 
-    def add_to(self, library: Library, file: ObjectFile) -> None:
+    def add_to(self, library: Library) -> None:
         if self.embeds_weights:
-            file.define("relayq.weights", Section.CONSTANTS, self.image.weights)
+            library.define("relayq.weights", self.image.weights)
         self.pool.add_functions(library)
         with library.function("check", 1, public=True) as v:
             weights = self._weights(v, *v.given)
@@ -54,7 +53,7 @@ class Entry:
         if self.planned.state:
             self.planned.state.add_functions(library, self.image.tag)
         for call in self._calls:
-            call.add_tables(file, self.statuses)
+            call.add_tables(library, self.statuses)
             arguments = 1 + bool(call.state) + call.arguments
             with library.function(call.name, arguments, public=True) as v:
                 self._call(v, call, *v.given)
@@ -68,9 +67,9 @@ class Entry:
 
     def _call(self, v: Body, call: Call, memory: Value, *given: Value) -> None:
         weights = self._weights(v, memory)
-        room = v.get(memory, _Memory.WORKSPACE_SIZE).unsigned()
+        room = v.member(memory, _Memory.WORKSPACE_SIZE).unsigned()
         v.leave_if(room < self.workspace_bytes, Status.SMALL_WORKSPACE)
-        workspace = v.get(memory, _Memory.WORKSPACE)
+        workspace = v.member(memory, _Memory.WORKSPACE)
         regions = {
             "workspace": Region(workspace, self.workspace_bytes, ALIGNMENT, True),
             "weights": Region(weights, len(self.image.weights), ALIGNMENT, False),
@@ -81,7 +80,7 @@ class Entry:
                 Region(given[0], call.state.nbytes, ALIGNMENT, True),
                 given[1:],
             )
-        call.write(v, self.statuses, self.pool, regions, v.get(memory, _Memory.POOL), given)
+        call.write(v, self.statuses, self.pool, regions, v.member(memory, _Memory.POOL), given)
 
     def _weights(self, v: Body, memory: Value) -> Value:
         """Their address, once the processor and their stamp have passed."""
@@ -89,7 +88,7 @@ class Entry:
         v.leave_if(memory.equals(0), Status.NULL_POINTER)
         if self.embeds_weights:
             return v.address_of("relayq.weights")
-        weights, size = v.get(memory, _Memory.WEIGHTS), v.get(memory, _Memory.WEIGHTS_SIZE)
+        weights, size = v.member(memory, _Memory.WEIGHTS), v.member(memory, _Memory.WEIGHTS_SIZE)
         v.leave_if(~size.equals(len(self.image.weights)), Status.WRONG_WEIGHTS)
         v.leave_if(weights.equals(0), Status.NULL_POINTER)
         v.leave_if(weights % ALIGNMENT > 0, Status.MISALIGNED)

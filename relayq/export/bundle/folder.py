@@ -12,7 +12,8 @@ from relayq.errors import Error
 from relayq.runtime.files import atomic_write, quoted, read_bytes
 
 # The files that users start their own from, and how each ends a line of comment.
-_EXAMPLES = {"main.c": "/* {} */\n", "Makefile": "# {}\n"}
+EXAMPLES = {"Makefile": "# {}\n"}
+EXAMPLES |= dict.fromkeys(("main.c", "board.c", "board.ld", "main.mjs"), "/* {} */\n")
 _OUR_HEADER = re.compile(rb"/\* \S+: a model compiled by relayq ")
 
 
@@ -21,9 +22,9 @@ def write_bundle(folder: Path, name: str, files: Mapping[str, bytes]) -> tuple[s
 
     Nothing is replaced until all is written, so a full disk leaves no mix of two builds.
     """
-    kept = tuple(file for file in _EXAMPLES if _is_the_users(folder / file))
+    kept = tuple(file for file in EXAMPLES if file in files and _is_the_users(folder / file))
     if not _OUR_HEADER.match(_contents(folder / f"{name}.h")):
-        for file in (file for file in files if file not in _EXAMPLES and _contents(folder / file)):
+        for file in (file for file in files if file not in EXAMPLES and _contents(folder / file)):
             raise Error(
                 f"{quoted(folder / file)} exists, and is no part of a bundle that relayq wrote; "
                 "choose another name or folder"
@@ -36,7 +37,7 @@ def write_bundle(folder: Path, name: str, files: Mapping[str, bytes]) -> tuple[s
         for file, data in files.items():
             if file not in kept:
                 stream = writes.enter_context(atomic_write(folder / file))
-                stream.write(_sealed(file, data) if file in _EXAMPLES else data)
+                stream.write(_sealed(file, data) if file in EXAMPLES else data)
                 stream.flush()
     return kept
 
@@ -44,7 +45,7 @@ def write_bundle(folder: Path, name: str, files: Mapping[str, bytes]) -> tuple[s
 def _sealed(file: str, text: bytes) -> bytes:
     digest = hashlib.sha256(text).hexdigest()[:16]
     note = f"relayq replaces this file until you change it (checksum {digest})."
-    return _EXAMPLES[file].format(note).encode() + text
+    return EXAMPLES[file].format(note).encode() + text
 
 
 def _is_the_users(path: Path) -> bool:

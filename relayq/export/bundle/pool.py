@@ -86,7 +86,7 @@ class Pool:
     def _start(self, v: Body, pool: Value, threads: Value) -> None:
         with v.loop(0, self.nbytes // WORD) as word:
             v.set(pool, word, 0)
-        v.set(self._state(pool), PoolField.YIELD, v.function_address("sched_yield"))
+        v.set(self._state(pool), PoolField.YIELD, v.address_of(v.declared("sched_yield").name))
         v.set(pool, _Field.THREADS, 1)
         with v.loop(1, threads) as number:
             worker = _worker(pool, number)

@@ -1,65 +1,59 @@
-"""The instructions that a bundle uses, and its check that the processor has them."""
+"""A bundle's check that the processor has its instructions."""
 
 from __future__ import annotations
 
-import platform
 from collections import defaultdict
 
-from relayq.backend.targets import instruction_set
-from relayq.errors import Error, suggest
-from relayq.export.bundle.elf import ObjectFile, Section
 from relayq.export.bundle.native import Body, Library, as_int
+from relayq.export.bundle.platforms import MACOS, WINDOWS, Platform
 from relayq.kernels.common.values import Value
-from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
 from relayq.runtime.abi import WORD
-from relayq.runtime.features import ARM_FEATURES, CPUID_BITS, EAX, SAVED_REGISTERS, X86_ROUTINES
+from relayq.runtime.features import (
+    ARM_FEATURES,
+    AT_HWCAP,
+    CPUID_BITS,
+    EAX,
+    SAVED_REGISTERS,
+    X86_ROUTINES,
+)
 
-# What every processor of an architecture has.
-_BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
-
-
-def isa_for(target: str) -> Isa:
-    """A named target uses only what every processor of its kind has."""
-    kinds = {f"cpu:{kind.name}": kind for kind in INSTRUCTION_SETS}
-    known = ["cpu", *kinds]
-    if target not in known:
-        raise Error(f"a bundle's target is one of {known}, not {target!r}{suggest(target, known)}")
-    if target == "cpu":
-        return instruction_set(target)
-    kind = kinds[target]
-    return kind(tuple(sorted({*kind.required, _BASELINES[architecture_of(kind)]})))
+_ARMV7_NEON_BIT = 12
 
 
-def architecture_of(isa: Isa | type[Isa]) -> str:
-    architecture = isa.architecture or platform.machine()
-    if architecture not in _BASELINES or platform.system() != "Linux":
-        raise Error(
-            f"bundles are made on and for Linux on {' and '.join(_BASELINES)}; "
-            f"this is {platform.system()} on {platform.machine()}"
-        )
-    return architecture
-
-
-def add_processor_check(library: Library, file: ObjectFile, isa: Isa) -> None:
-    """Define `relayq.processor_fits()`."""
+def add_processor_check(library: Library, platform: Platform) -> None:
+    """Define `relayq.processor_fits()`. WebAssembly is checked as it is loaded."""
+    features = platform.isa.features
     with library.function("relayq.ask_processor", 0) as v:
-        if architecture_of(isa) == "aarch64":
-            for feature in sorted(set(isa.features) - {_BASELINES["aarch64"]}):
-                entry, bit, *_ = ARM_FEATURES[feature]
-                v.leave_if(_lacks(v.invoke("getauxval", entry), 1 << bit), False)
-        else:
+        if platform.architecture == "x86_64":
             for name, code in X86_ROUTINES.items():
-                file.define(name, Section.CODE, bytes.fromhex(code))
-            _ask_x86(v, set(isa.features))
+                library.define_code(name, bytes.fromhex(code), 3)
+            _ask_x86(v, set(features))
+        elif platform.architecture == "aarch64":
+            for feature in (x for x in features if x not in platform.baseline):
+                v.leave_if(_arm_lacks(v, library, feature, platform.system), False)
+        elif platform.architecture == "arm":
+            v.leave_if(_lacks(v.invoke("getauxval", AT_HWCAP), 1 << _ARMV7_NEON_BIT), False)
         v.leave(True)
     # In a virtual machine, `cpuid` takes longer than a small model does.
-    file.define("relayq.known_to_fit", Section.VARIABLES, bytes(WORD))
+    library.define("relayq.known_to_fit", bytes(WORD), is_variable=True)
     with library.function("relayq.processor_fits", 0) as v:
         known = v.address_of("relayq.known_to_fit")
         with v.when(v.get(known).equals(0)):
             v.leave_if(as_int(v.invoke("relayq.ask_processor")).equals(0), False)
             v.set(known, 0, True)
         v.leave(True)
+
+
+def _arm_lacks(v: Body, library: Library, name: str, system: str) -> Value:
+    feature = ARM_FEATURES[name]
+    if system == WINDOWS:
+        return as_int(v.invoke("IsProcessorFeaturePresent", feature.windows)).equals(0)
+    if system != MACOS:
+        return _lacks(v.invoke("getauxval", feature.entry), 1 << feature.bit)
+    library.define(f"relayq.{name}", feature.sysctl + b"\0")
+    v.store_words(answer := v.scratch(2 * WORD), [0, WORD])
+    v.invoke("sysctlbyname", v.address_of(f"relayq.{name}"), answer, answer + WORD, 0, 0)
+    return v.load(answer).equals(0)
 
 
 def _ask_x86(v: Body, features: set[str]) -> None:
@@ -79,7 +73,7 @@ def _ask_x86(v: Body, features: set[str]) -> None:
     for (leaf, subleaf, register), mask in sorted(masks.items()):
         v.leave_if((last_leaf < leaf) | _lacks(cpuid(leaf, subleaf, register), mask), False)
     if saved:
-        v.leave_if(_lacks(v.invoke("relayq.xcr0"), saved), False)
+        v.leave_if(_lacks(v.invoke("relayq.xcr0", 0, 0, 0), saved), False)
 
 
 def _lacks(bits: Value, wanted: int) -> Value:

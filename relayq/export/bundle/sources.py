@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import string
 import textwrap
@@ -10,7 +11,10 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
+
 from relayq.errors import Error
+from relayq.export.bundle.examples import Example
 from relayq.export.bundle.native import Status
 from relayq.export.bundle.spelling import (
     c_float,
@@ -23,10 +27,9 @@ from relayq.export.bundle.spelling import (
 from relayq.export.bundle.statuses import Statuses
 from relayq.export.bundle.tensors import Tensor
 from relayq.ir.types import DTYPES
-from relayq.runtime.program import ALIGNMENT
 
 # The program could not have these names beside the bundle's other files.
-_TAKEN_NAMES = ("main.c", "makefile", "gnumakefile", "clean")
+_TAKEN_NAMES = ("main.c", "makefile", "gnumakefile", "clean", "run")
 _MEANINGS = {
     Status.OK: "success",
     Status.WRONG_PROCESSOR: "this processor lacks some of the instructions {features}",
@@ -51,6 +54,7 @@ class Bundle:
     folder: Path
     name: str
     architecture: str
+    system: str  # empty for WebAssembly and for a microcontroller
     features: tuple[str, ...]
     max_threads: int
     inputs: tuple[Tensor, ...]
@@ -63,7 +67,16 @@ class Bundle:
     workspace_size: int
     state_size: int
     pool_size: int
-    kept: tuple[str, ...] = ()  # of main.c and Makefile, those that are the user's
+    flash_size: int  # the code, and the weights wherever they are
+    stack_size: int | None = None  # the most that a call takes, on a microcontroller
+    kept: tuple[str, ...] = ()  # of the example's files, those that are the user's
+
+    @property
+    def ram_size(self) -> int:
+        """All that the caller provides for one call, or one step, but for its stack."""
+        tensors = sum(x.nbytes for x in self.inputs if x.name not in self.state.values())
+        tensors += sum(x.nbytes for x in self.outputs if x.name not in self.state)
+        return self.workspace_size + self.state_size + self.pool_size + tensors
 
 
 class _Template(string.Template):
@@ -83,7 +96,7 @@ def prefix_for(name: str) -> str:
     return identifier(name if name[0].isalpha() else f"model_{name}")
 
 
-def sources(bundle: Bundle, statuses: Statuses) -> dict[str, str]:
+def sources(bundle: Bundle, statuses: Statuses, example: Example) -> dict[str, bytes]:
     """The text of each file, by its name."""
     prefix = prefix_for(bundle.name)
     upper = prefix.upper()
@@ -95,22 +108,44 @@ def sources(bundle: Bundle, statuses: Statuses) -> dict[str, str]:
     sizes = list(zip(field_names(bundle.sizes), bundle.sizes.items(), strict=True))
     arguments = [f"tensors[{index}]" for index in range(len(ends))]
     arguments = ["&sizes"] * bool(sizes) + arguments + ["&shapes"] * bundle.gives_shapes
+    texts = list(_status_texts(bundle, statuses))
+    tensors = [
+        {"name": x.name, "shape": x.shape, "itemsize": np.dtype(x.dtype).itemsize} for *_, x in ends
+    ]
+    description = {
+        "tensors": tensors,
+        "sizes": [(field, most) for field, (_, most) in sizes],
+        "statuses": {number: text for _, number, text in texts},
+    }
+    functions = ["check", "run", *["shapes_for"] * bool(sizes)]
+    functions += ["step", "reset_state", "read_state"] * bool(bundle.state)
     fields = {
         **vars(bundle),
+        **example.fields,
         "prefix": prefix,
         "PREFIX": upper,
-        "features": ", ".join(bundle.features),
-        "alignment": ALIGNMENT,
+        "features": ", ".join(bundle.features) or "no extension",
+        "tensor_arrays": "\n".join(
+            f"static {c_type(x.dtype)} {side}_{name}"
+            f"[ROOM({upper}_{side.upper()}_{name.upper()}_ELEMENTS)];"
+            for side, name, x in ends
+        ),
+        "tensor_names": ", ".join(f"{side}_{name}" for side, name, _ in ends),
         "input_count": len(bundle.inputs),
         "output_count": len(bundle.outputs),
         "max_rank": max([1, *(len(tensor.shape) for *_, tensor in ends)]),
         "types": ",\n".join(f"    {upper}_TYPE_{dtype.upper()}" for dtype in DTYPES),
         "statuses": ",\n".join(f"    {upper}_STATUS_{s.name} = {s.value}" for s in Status),
-        "status_texts": "\n".join(_status_texts(bundle, upper, statuses)),
+        "status_texts": "\n".join(
+            f"    case {upper}_STATUS_{case}: return {c_string(text)};" for case, _, text in texts
+        ),
         "tensor_macros": "\n\n".join(_macros(upper, n, *end) for n, end in enumerate(ends)),
         "parameters": _parameters(bundle, prefix, ends),
         "step_parameters": _parameters(bundle, prefix, chunk),
         "arguments": "".join(f", {argument}" for argument in arguments),
+        "script_arguments": "".join(f", {argument.lstrip('&')}" for argument in arguments),
+        "description": json.dumps(description, indent=2),
+        "exports": " ".join(f"--export={prefix}_{function}" for function in functions),
         "size_option": "s:" * bool(sizes),
         "first_size": "size_of(i)" if sizes else f"{prefix}_tensor(i)->size",
         "size_macros": "\n".join(
@@ -129,14 +164,13 @@ def sources(bundle: Bundle, statuses: Statuses) -> dict[str, str]:
             f" *   {c_string(output)} feeds {c_string(input)}"
             for output, input in bundle.state.items()
         ),
-        "thread_flags": " -pthread" * (bundle.max_threads > 1),
         "scale_arrays": "".join(_scale_array(upper, *end) for end in ends),
         "rows": "".join(_row(upper, *end) for end in ends),
     }
-    files = {"header.h": f"{bundle.name}.h", "main.c": "main.c", "Makefile": "Makefile"}
+    files = {"header.h": f"{bundle.name}.h"} | {x: x.rpartition("/")[2] for x in example.templates}
     templates = resources.files(__package__) / "templates"
     return {
-        file: _filled((templates / template).read_text("utf-8"), fields)
+        file: _filled((templates / template).read_text("utf-8"), fields).encode()
         for template, file in files.items()
     }
 
@@ -157,13 +191,12 @@ def _parameters(bundle: Bundle, prefix: str, ends: Sequence[tuple[str, str, Tens
     return "".join(f",\n    {parameter}" for parameter in parameters)
 
 
-def _status_texts(bundle: Bundle, upper: str, statuses: Statuses) -> Iterator[str]:
+def _status_texts(bundle: Bundle, statuses: Statuses) -> Iterator[tuple[str, int, str]]:
+    """Each one's name in C, its number and its text."""
     features = ", ".join(bundle.features)
-    texts = {status.name: text.format(features=features) for status, text in _MEANINGS.items()}
+    yield from ((x.name, x.value, text.format(features=features)) for x, text in _MEANINGS.items())
     for first, causes in statuses.texts.items():
-        texts |= {f"{first.name} + {index}": text for text, index in causes.items()}
-    for case, text in texts.items():
-        yield f"    case {upper}_STATUS_{case}: return {c_string(text)};"
+        yield from ((f"{first.name} + {n}", first + n, text) for text, n in causes.items())
 
 
 def _macros(upper: str, index: int, side: str, name: str, tensor: Tensor) -> str:
@@ -182,6 +215,10 @@ def _macros(upper: str, index: int, side: str, name: str, tensor: Tensor) -> str
         macros["SCALE"] = c_float(tensor.scales[0])
     if tensor.scales:
         macros["ZERO_POINT"] = f"({tensor.zero_point})"
+    if tensor.pictures:
+        macros["PICTURES"] = c_string(tensor.pictures.text)
+        for key, values in ("GAIN", tensor.pictures.gain), ("OFFSET", tensor.pictures.offset):
+            macros[f"PIXEL_{key}"] = _braced(list(map(c_float, values)))
     stem = f"{upper}_{side}_{name}".upper()
     return "\n".join(f"#define {stem}_{key} {value}" for key, value in macros.items())
 

@@ -172,7 +172,7 @@ def _require_region(v: Body, state: Value) -> None:
 
 def _fill(v: Body, start: Value, slot: Slot) -> None:
     if not slot.zero:
-        v.invoke("memset", start, 0, slot.nbytes)
+        v.clear(start, slot.nbytes)
         return
     with v.loop(0, slot.nbytes, slot.itemsize) as at:
         v.store(start + at, v.constant(slot.zero, slot.kind.dtype))
@@ -187,4 +187,4 @@ def _read(v: Body, state: Value, slot: Slot, data: Value, shape: Value) -> None:
     length = v.product([*sizes[axis:], slot.itemsize])
     stride = v.product([*slot.most[axis : axis + 1], *sizes[axis + 1 :], slot.itemsize])
     with v.when(~data.equals(0)), v.loop(0, v.product(sizes[:axis])) as row:
-        v.invoke("memcpy", data + row * length, state + slot.offset + row * stride, length)
+        v.copy(data + row * length, state + slot.offset + row * stride, length)

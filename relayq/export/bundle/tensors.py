@@ -4,29 +4,51 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from relayq.errors import Error
-from relayq.export.bundle.extents import Extent
 from relayq.ir import Function, IRModule, Node
 from relayq.ops import qnn
 from relayq.passes.quantization.meanings import Meaning, border_meanings, meanings
+from relayq.passes.quantization.pixels import Preparation, preparations_of
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.runtime.state import Pair, pairs_of
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The model was calibrated on `pixel * gain + offset`. Each has one value, or one a channel."""
+
+    text: str
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @staticmethod
+    def of(each: Preparation) -> Pictures:
+        if not each.is_folded:
+            return Pictures(
+                each.description, *(tuple(x.tolist()) for x in (each.gain, each.offset))
+            )
+        colours, _, *geometry = each.description.replace("BGR", "RGB").split(", ")
+        return Pictures(", ".join([colours, "channels last", *geometry]), (1.0,), (0.0,))
 
 
 class Port(NamedTuple):
     name: str
     meaning: Meaning | None
+    pictures: Pictures | None = None
 
 
 class Interface(NamedTuple):
     function: Function
     inputs: list[Port]
     outputs: list[Port]
+
+    def names_of(self, pairs: Iterable[Pair]) -> dict[str, str]:
+        return {self.outputs[x.output_index].name: self.inputs[x.input_index].name for x in pairs}
 
 
 @dataclass(frozen=True)
@@ -39,6 +61,7 @@ class Tensor:
     scales: tuple[float, ...] = ()
     scale_axis: int | None = None  # where there is more than one scale
     zero_point: int = 0
+    pictures: Pictures | None = None
 
     @property
     def elements(self) -> int:
@@ -52,7 +75,9 @@ class Tensor:
 def as_it_is(mod: IRModule) -> Interface:
     main, known = mod.main, border_meanings(mod)
     sides = ([param.label for param in main.params], main.output_names)
-    return Interface(main, *([Port(name, known.get(name)) for name in side] for side in sides))
+    pictures = {name: Pictures.of(each) for name, each in preparations_of(mod).items()}
+    ports = ([Port(name, known.get(name), pictures.get(name)) for name in side] for side in sides)
+    return Interface(main, *ports)
 
 
 def without_conversions(mod: IRModule) -> Interface:
@@ -61,7 +86,9 @@ def without_conversions(mod: IRModule) -> Interface:
     before, after = parts["quantize_inputs"], parts["dequantize_outputs"]
     core, known, whole = parts["quantized_main"], meanings(before), as_it_is(mod)
     given = dict(zip(mod.main.params, whole.inputs, strict=True))
-    inputs = [given.get(x) or Port(x.inputs[0].label, known.get(x)) for x in before.outputs]
+    inputs = [
+        given.get(x) or given[x.inputs[0]]._replace(meaning=known.get(x)) for x in before.outputs
+    ]
     kept = dict(zip(after.outputs, whole.outputs, strict=True))
     outputs = [kept.get(param) or _dequantized(param, after) for param in after.params]
     if all("float" in node.dtype for node in (*core.params, *core.outputs)):
@@ -104,10 +131,13 @@ def state_of(mod: IRModule, interface: Interface) -> tuple[Pair, ...]:
 
 
 def describe(
-    ports: Sequence[Port], nodes: Iterable[Node], extents: Sequence[Extent]
+    ports: Sequence[Port], nodes: Iterable[Node], shapes: Sequence[tuple[int, ...]]
 ) -> tuple[Tensor, ...]:
-    ends = zip(ports, nodes, extents, strict=True)
-    return tuple(_describe(*port, extent.shape, node.dtype) for port, node, extent in ends)
+    ends = zip(ports, nodes, shapes, strict=True)
+    return tuple(
+        replace(_describe(name, meaning, shape, node.dtype), pictures=pictures)
+        for (name, meaning, pictures), node, shape in ends
+    )
 
 
 def _describe(name: str, meaning: Meaning | None, shape: tuple[int, ...], dtype: str) -> Tensor:

@@ -1,16 +1,18 @@
-# `make` builds ./@name, for Linux on @architecture. Set CC to choose the compiler.
+# `make` builds ./@name@suffix, for @platform. Set CC to choose the compiler.
+@if cross_compiler
 ifeq ($(origin CC),default)
-ifneq ($(shell uname -m),@architecture)
-CC = @architecture-linux-gnu-gcc
+ifeq ($(findstring @machine,$(shell $(CC) -dumpmachine)),)
+CC = @cross_compiler
 endif
 endif
+@end cross_compiler
 CFLAGS ?= -O2 -std=c99 -Wall -Wextra
 
-@name: main.c @name.h @name.o
-	$(CC) $(CPPFLAGS) $(CFLAGS)@thread_flags $(LDFLAGS) -o $@@ main.c @name.o -lm $(LDLIBS)
+@name@suffix: main.c @name.h @name.o
+	$(CC) $(CPPFLAGS) $(CFLAGS)@flags $(LDFLAGS) -o $@@ main.c @name.o -lm $(LDLIBS)
 
 clean:
-	rm -f @name
+	rm -f @name@suffix
 
 .PHONY: clean
 # The object has no source here, so no built-in rule may try to remake it.

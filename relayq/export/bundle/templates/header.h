@@ -1,4 +1,4 @@
-/* @name: a model compiled by relayq for Linux on @architecture.
+/* @name: a model compiled by relayq for @platform.
  * The processor needs: @features.
  *
  * The caller owns all memory. Sizes are in bytes, and tensors are dense, last axis fastest.
@@ -24,6 +24,11 @@ extern "C" {
 #define @{PREFIX}_STATE_SIZE @state_size
 
 @end state
+@if stack_size
+/* The most that a call takes of the stack, without any interrupt's. */
+#define @{PREFIX}_STACK_SIZE @stack_size
+
+@end stack_size
 #define @{PREFIX}_MAX_THREADS @max_threads
 #define @{PREFIX}_INPUT_COUNT @input_count
 #define @{PREFIX}_OUTPUT_COUNT @output_count

@@ -6,9 +6,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifdef _WIN32
+#define posix_memalign(memory, alignment, size) !(*(memory) = _aligned_malloc(size, alignment))
+#define realpath(given, path) _fullpath(path, given, PATH_MAX)
+#define free _aligned_free
+#define SEPARATOR '\\'
+#else
+#include <sys/mman.h>
+#define SEPARATOR '/'
+#endif
 
 #include "@name.h"
 
@@ -116,7 +125,9 @@ static void *allocate(size_t size)
     int large = size >= HUGEPAGE;
     if (posix_memalign(&memory, large ? HUGEPAGE : @{PREFIX}_ALIGNMENT, size ? size : 1))
         fail("cannot allocate", strerror(ENOMEM));
+#ifdef MADV_HUGEPAGE
     if (large) madvise(memory, size, MADV_HUGEPAGE);
+#endif
     return memory;
 }
 
@@ -143,9 +154,12 @@ static void save(const char *path, const void *data, size_t size)
 
 static const char *beside(const char *program, const char *file)
 {
-    static char path[PATH_MAX + NAME_MAX + 1];
-    if (!realpath("/proc/self/exe", path) && !realpath(program, path)) return file;
-    strcpy(strrchr(path, '/') + 1, file);
+    static char path[PATH_MAX + FILENAME_MAX];
+#ifdef __linux__
+    if (!access("/proc/self/exe", F_OK)) program = "/proc/self/exe";
+#endif
+    if (!realpath(program, path)) return file;
+    strcpy(strrchr(path, SEPARATOR) + 1, file);
     return path;
 }
 
@@ -156,9 +170,13 @@ static void run(const @{prefix}_memory *memory, void **tensors)
 
 static double milliseconds(void)
 {
+#ifdef _WIN32
+    return clock() * 1e3 / CLOCKS_PER_SEC; /* there it is the time on the wall */
+#else
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1e3 + now.tv_nsec * 1e-6;
+#endif
 }
 
 static int compare(const void *a, const void *b)
