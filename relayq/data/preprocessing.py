@@ -62,13 +62,14 @@ class ProcessorOptions(ImageOptions):
     source: str = ""
     longest: int | None = None  # a limit on the longer side, where `resize` is the shorter
     resample: int = 2  # Pillow's number for a filter: bilinear
+    spares_fitting: bool = False  # an array of the input's own shape is ready as it is
 
 
 def completed(given: ImageOptions, remembered: Preparation) -> ImageOptions:
     """What the user says now, and for the rest what the module was calibrated with."""
     said = {name: getattr(given, name) for name in given.given}
     kept = dict(remembered.options)
-    for key in kept.keys() - vars(ProcessorOptions()).keys():
+    for key in kept.keys() - {*vars(ImageOptions()), *_GEOMETRY}:
         raise Error(f"the module has the option {key!r} for its pictures; upgrade relayq")
     is_of_processor = "resample" in kept
     if remembered.is_folded:
@@ -83,7 +84,8 @@ def completed(given: ImageOptions, remembered: Preparation) -> ImageOptions:
     for group in (x for x in (_VALUES, _GEOMETRY) if not said.keys().isdisjoint(x)):
         kept = {key: value for key, value in kept.items() if key not in group}
     source = "the module" * (is_of_processor and not given.says_values)
-    return ProcessorOptions(source=source, **kept | said)
+    spares_fitting = remembered.is_folded and not given.given
+    return ProcessorOptions(source=source, spares_fitting=spares_fitting, **kept | said)
 
 
 class Preprocessing:
@@ -145,8 +147,8 @@ class Preprocessing:
         """For a module to remember."""
         low, high = IMAGE_MODES[self._mode]
         gain = (high - low) / 255 / self._stddev
-        names = vars(self._processor) if self._processor.source else self._options.given
-        told = ((name, getattr(self._options, name)) for name in names if name != "source")
+        names = [*self._options.given, *("longest", "resample") * bool(self._processor.source)]
+        told = ((name, getattr(self._options, name)) for name in names)
         options = tuple((name, np.asarray(x).tolist()) for name, x in told if x is not None)
         colours, _, _ = str(self).partition(",")
         geometry = [f"{key} {value}" for key, value in options if key in _GEOMETRY[:3]]

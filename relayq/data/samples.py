@@ -114,6 +114,9 @@ class SampleFinder:
             return False
 
     def _holds_pictures(self, array: Array) -> bool:
+        may_be_ready = getattr(self._options, "spares_fitting", False)
+        if may_be_ready and arrays.as_samples(array, self._param.shape, self._batched) is not None:
+            return False
         return bool(self._options.given) and array.dtype == "uint8" and array.ndim > 1
 
     def _split(self, stored: Stored) -> Array:

@@ -85,6 +85,12 @@ def test_a_folded_module_takes_pixels(preparation, is_alike, target, folder):
         relayq.data.load(folder, qmod, image_mode="0to255")
 
 
+def test_pixels_of_the_right_size_are_not_cropped_again(folder):
+    qmod, _ = quantized(folder, {"image_mode": "0to1", "resize": 10}, fold_preprocessing=True)
+    np.save(path := folder.parent / "ready.npy", ready := noise(1, 8, 8, 3))
+    np.testing.assert_array_equal(first(relayq.data.load(path, qmod)), ready)
+
+
 def test_folding_needs_pictures():
     with pytest.raises(relayq.Error, match="needs pictures"):
         relayq.quantize(

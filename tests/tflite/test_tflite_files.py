@@ -1,6 +1,7 @@
 """Whole files: their ends, what is refused, and the commands."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import relayq
 from relayq.cli import main
 from relayq.frontend import from_tflite
+from support import REPOSITORY
 from support.bundles import Built, float_instructions
 from support.tflite import Net, by_litert, options
 
@@ -87,3 +89,13 @@ def test_variables_become_the_state_of_a_stream():
     net("NEG", total)
     stream = relayq.build(*from_tflite(net.written("float32")), target="reference").stream()
     assert [stream(np.float32([[n, 1]])).tolist() for n in (1, 2)] == [[[-1, -1]], [[-3, -2]]]
+
+
+def test_the_manual_lists_every_operator():
+    from relayq.frontend.tflite.importer import CONVERTERS  # noqa: PLC0415 - it needs the extra
+
+    page = (REPOSITORY / "docs/tflite.md").read_text("utf-8")
+    rows = "".join(re.findall(r"(?m)^\|.*", page.partition("## Operators")[2]))
+    listed = set(re.findall(r"`(\w+)`", rows))
+    others = {"DENSIFY", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"}
+    assert listed == others | {kind.split()[-1].strip("'") for kind in CONVERTERS}

@@ -29,7 +29,7 @@ from relayq.export.bundle.tensors import Tensor
 from relayq.ir.types import DTYPES
 
 # The program could not have these names beside the bundle's other files.
-_TAKEN_NAMES = ("main.c", "makefile", "gnumakefile", "clean", "run")
+_TAKEN_NAMES = ("main.c", "makefile", "gnumakefile", "clean")
 _MEANINGS = {
     Status.OK: "success",
     Status.WRONG_PROCESSOR: "this processor lacks some of the instructions {features}",
