@@ -11,7 +11,8 @@ from relayq.ir.function import STATE
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.meanings import module_meanings
-from relayq.passes.quantization.pixels import preparations_of, with_prefixes
+from relayq.passes.quantization.pixels import with_prefixes
+from relayq.passes.quantization.preparations import preparations_of
 from relayq.quantization import simplified
 from relayq.report.comparison import Comparison
 from relayq.report.measuring import measure

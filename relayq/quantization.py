@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
@@ -21,11 +22,8 @@ from relayq.passes.quantization.attributes import ACCURACY, BOUNDS, OPTIONS, REC
 from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.pixels import (
-    taking_pixels,
-    with_integer_prefixes,
-    with_preparations,
-)
+from relayq.passes.quantization.pixels import taking_pixels, with_integer_prefixes
+from relayq.passes.quantization.preparations import Preparation, with_preparations
 from relayq.passes.quantization.profiling.naming import name_tensors
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
@@ -116,8 +114,8 @@ class _Data:
             raise Error(f"calibrate_mode={mode!r} needs data: pass a dataset or a profile")
 
     def remembered_by(self, mod: IRModule) -> IRModule:
-        is_of_files = isinstance(self._dataset, Dataset)
-        return with_preparations(mod, self._dataset.preparations if is_of_files else ())
+        found = self._profile.pictures if self._profile else _preparations(self._dataset)
+        return with_preparations(mod, found)
 
     def calibrated(self, mod: IRModule, config: QConfig, metric: Goal | None = None) -> IRModule:
         if (language := language_of(mod)) is None:
@@ -202,15 +200,21 @@ def profile(
     With an `executor`, the dataset is read here and its batches run on the executor's workers.
     """
     mod = _judged(with_state(simplified(mod, params), state))
-    function, dataset = mod.main, with_carried_state(dataset, mod)
+    function, batches = mod.main, with_carried_state(dataset, mod)
     if executor is None:
-        return with_excerpt(observe(function, tensors_to_profile(function), dataset), dataset)
-    return with_excerpt(observe_on(executor, function, dataset), dataset)
+        found = observe(function, tensors_to_profile(function), batches)
+    else:
+        found = observe_on(executor, function, batches)
+    return dataclasses.replace(with_excerpt(found, batches), pictures=_preparations(dataset))
 
 
 def simplified(mod: IRModule, params: Mapping[str, Any] | None) -> IRModule:
     """The float module that quantization starts from. It shares memory with `params`."""
     return _simplified(mod, _borrowing(params))
+
+
+def _preparations(dataset: Any) -> list[Preparation]:
+    return dataset.preparations if isinstance(dataset, Dataset) else []
 
 
 def _judged(mod: IRModule) -> IRModule:

@@ -19,5 +19,5 @@ SOURCE_SCALES = "source_scales"
 INNER_SUMS = "inner_sums"
 # The module attribute with the name, scale and zero point of each integer input and output.
 BORDER = "border"
-# The `pixels.Preparation` of each input that was calibrated on pictures.
+# The `Preparation` of each input that was calibrated on pictures.
 PICTURES = "pictures"

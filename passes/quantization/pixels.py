@@ -1,9 +1,9 @@
-"""How pictures become a module's inputs, and modules that take a camera's pixels in their place."""
+"""Modules that take a camera's pixels, and prepare them themselves."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,40 +22,20 @@ from relayq.ir import (
 )
 from relayq.ops import qnn
 from relayq.passes.quantization import markers
-from relayq.passes.quantization.attributes import BOUNDS, PICTURES
+from relayq.passes.quantization.attributes import BOUNDS
+from relayq.passes.quantization.preparations import (
+    CAMERA,
+    Preparation,
+    preparations_of,
+    with_preparations,
+)
 from relayq.passes.quantization.realization.given_rescale import rescale
 from relayq.passes.quantization.realization.values import Sum, Term
 from relayq.passes.quantization.scales import Grid
 
-CAMERA = "NHWC"
-LAYOUTS = (CAMERA, "NCHW", "HWC", "CHW", "NHW", "NF")  # F is a grey picture, flattened
 _CODES = (0, 255)
 # The most, in steps of a pixel, that taking pixels as codes may move a value. So does any rounding.
 _HALF_STEP = 0.501
-
-
-class Preparation(NamedTuple):
-    """The model's input is `pixels[..., channels] * gain + offset`, with the axes of `layout`."""
-
-    input: str
-    layout: str
-    channels: Sequence[int]
-    gain: Array
-    offset: Array
-    options: Sequence[tuple[str, Any]]  # with which `relayq.data` does that, after any resizing
-    description: str
-    is_folded: bool = False  # the module does it, and its input is the pixels
-
-
-def preparations_of(mod: IRModule) -> dict[str, Preparation]:
-    """A cut may have taken an input away."""
-    inputs = {param.label for param in mod.main.params}
-    return {row[0]: Preparation(*row) for row in mod.attrs.get(PICTURES, ()) if row[0] in inputs}
-
-
-def with_preparations(mod: IRModule, preparations: Iterable[Preparation]) -> IRModule:
-    rows = {**preparations_of(mod), **{each.input: each for each in preparations}}
-    return mod.with_attrs(**{PICTURES: tuple(map(tuple, rows.values()))}) if rows else mod
 
 
 def taking_pixels(mod: IRModule) -> IRModule:

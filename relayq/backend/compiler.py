@@ -32,7 +32,9 @@ def compile_module(code: Code, isa: Isa, symbol: str, triple: str) -> str:
     if triple.startswith("armv7"):
         # LLVM 22 gives NEON loads a wrong increment from an address that is such an `or`.
         text = text.replace(" = or disjoint ", " = add ")
-    return re.sub(r"(?m)^(define .*) \{$", rf'\1 "target-features"="{_enabled(features)}" {{', text)
+    # LLVM keeps the size from which it makes such tables in a global, which other targets change.
+    attributes = f'"target-features"="{_enabled(features)}" "no-jump-tables"="true"'
+    return re.sub(r"(?m)^(define .*) \{$", rf"\1 {attributes} {{", text)
 
 
 class Compiled(NamedTuple):

@@ -69,7 +69,7 @@ class _Pickler(pickle.Pickler):
             case Program():
                 return _without(value, body=[], arena_bytes=0, offsets={})
             case Step():
-                return _without(value, code=None, tasks=0, arguments=())
+                return _without(value, code=None, arguments=())
             case Guard():
                 return _without(value, holds=0)
             case Node() if value.op is not VAR:  # a guard's, which needs only its inputs' types

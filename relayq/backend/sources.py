@@ -13,7 +13,7 @@ import llvmlite
 import numpy as np
 
 from relayq import passes
-from relayq.kernels import common, cpu
+from relayq.kernels import common, cpu, mcu
 
 _PACKAGE = Path(__file__).parents[1]
 _GENERATORS = [_PACKAGE / "ir", _PACKAGE / "ops", *map(Path, [*common.__path__, *cpu.__path__])]
@@ -22,6 +22,7 @@ _BUILDERS = [
     _PACKAGE / "runtime",
     _PACKAGE / "storage",
     Path(passes.__path__[0]),
+    Path(mcu.__path__[0]),
 ]
 
 
@@ -35,7 +36,8 @@ def generator_sources() -> list[str | Path]:
 
 def build_sources() -> list[str | Path]:
     """Every file that has a say in the program that a saved module becomes."""
-    return [*_files_in([*_GENERATORS, *_BUILDERS]), *_numba_version_file()]
+    targets = _PACKAGE / "kernels" / "targets.py"
+    return [*_files_in([*_GENERATORS, *_BUILDERS]), targets, *_numba_version_file()]
 
 
 @functools.cache

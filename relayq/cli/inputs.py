@@ -21,7 +21,7 @@ from relayq.errors import Error, suggest
 from relayq.ir import IRModule
 from relayq.language import Tokenizer
 from relayq.language.passages import Feed, from_text
-from relayq.passes.quantization.pixels import preparations_of
+from relayq.passes.quantization.preparations import preparations_of
 from relayq.runtime.files import read_text
 from relayq.runtime.language import language_of, takes_only_text
 

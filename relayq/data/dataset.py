@@ -21,7 +21,7 @@ from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module
 from relayq.passes import batching
 from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BorrowParams
-from relayq.passes.quantization.pixels import Preparation, preparations_of
+from relayq.passes.quantization.preparations import Preparation, preparations_of
 from relayq.passes.quantization.profiling.dataset import Batch
 from relayq.runtime.files import PathLike, as_path
 from relayq.runtime.limits import require_memory

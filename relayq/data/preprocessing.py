@@ -13,7 +13,7 @@ from relayq.data import pictures
 from relayq.data.pictures import Size
 from relayq.errors import Error
 from relayq.ir import Array, TensorType, dims
-from relayq.passes.quantization.pixels import CAMERA, Preparation
+from relayq.passes.quantization.preparations import CAMERA, Preparation
 
 # The values that black and white become.
 IMAGE_MODES = {"0to255": (0, 255), "0to1": (0, 1), "neg1to1": (-1, 1), "neg128to127": (-128, 127)}

@@ -30,7 +30,7 @@ from relayq.passes.quantization.attributes import (
     SIZES,
 )
 from relayq.passes.quantization.bounds import bounds_of
-from relayq.passes.quantization.pixels import LAYOUTS, Preparation, preparations_of
+from relayq.passes.quantization.preparations import LAYOUTS, Preparation, preparations_of
 from relayq.runtime.language import LANGUAGE, VOCABULARY, Language, Vocabulary
 from relayq.runtime.state import pairs_of
 

@@ -72,8 +72,9 @@ def test_profiles_give_the_model_that_the_data_gives(cli, digits):
     cli("profile float.onnx --load-profile low.yaml high.yaml -o merged.yaml")
     cli("quantize float.onnx --load-profile all.yaml -o loaded.rq")
     cli("quantize float.onnx --load-profile merged.yaml -o merged.rq")
+    expected = quantized(digits).with_attrs(pictures=relayq.load("direct.rq").attrs["pictures"])
     for name in "direct.rq", "loaded.rq", "merged.rq":
-        relayq.assert_structural_equal(relayq.load(name), quantized(digits))
+        relayq.assert_structural_equal(relayq.load(name), expected)
 
 
 def test_inspect(cli, digits):

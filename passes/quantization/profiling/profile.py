@@ -14,6 +14,7 @@ import numpy as np
 from relayq.errors import Error
 from relayq.ir import Array, Function, Node
 from relayq.passes.quantization.layers import is_layer
+from relayq.passes.quantization.preparations import Preparation
 from relayq.passes.quantization.profiling import profile_file
 from relayq.passes.quantization.profiling.dataset import Peak, highest
 from relayq.passes.quantization.profiling.statistics import Statistics
@@ -58,6 +59,7 @@ class Profile:
     count: int = 0  # of all the samples that were read; 0 if that is not known
     peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)  # by input, highest first
     excerpt: Excerpt = ()
+    pictures: Sequence[Preparation] = ()
 
     def merge(self, other: Profile) -> Profile:
         """The profile of both datasets together."""
@@ -77,6 +79,7 @@ class Profile:
                 for name in sorted({*self.peaks, *other.peaks})
             },
             max(self.excerpt, other.excerpt, key=_rank),
+            self.pictures if repr(self.pictures) == repr(other.pictures) else (),
         )
 
     def by_node(self, function: Function) -> dict[Node, Statistics]:
@@ -98,7 +101,7 @@ class Profile:
         peaks = {name: [peak.value for peak in each] for name, each in self.peaks.items()}
         pairs = list(self.samples.values())
         contents = (self.fingerprint, self.tensors, self.sizes, pairs, self.count, peaks)
-        profile_file.write(path, profile_file.Contents(*contents, self.excerpt))
+        profile_file.write(path, profile_file.Contents(*contents, self.excerpt, self.pictures))
 
     def __repr__(self) -> str:
         return f"<profile of {len(self.tensors)} tensors, with {len(self.samples)} samples>"
@@ -106,11 +109,11 @@ class Profile:
 
 def load_profile(path: PathLike) -> Profile:
     """Read what `Profile.save` wrote. A range that was edited by hand is used as it stands."""
-    fingerprint, tensors, sizes, pairs, count, values, excerpt = profile_file.read(path)
+    fingerprint, tensors, sizes, pairs, count, values, excerpt, pictures = profile_file.read(path)
     samples = [Sample(*pair) for pair in pairs]
     peaks = {name: highest(map(Peak, each)) for name, each in values.items()}
     chosen = choose_samples({sample.key: sample for sample in samples})
-    return Profile(fingerprint, tensors, sizes, chosen, count, peaks, excerpt)
+    return Profile(fingerprint, tensors, sizes, chosen, count, peaks, excerpt, pictures)
 
 
 def _rank(excerpt: Excerpt) -> tuple[int, list[bytes]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import json
 import math
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ import yaml
 from relayq.errors import Error
 from relayq.ir import Array
 from relayq.ir.types import require
+from relayq.passes.quantization.preparations import Preparation
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
 from relayq.runtime.files import PathLike, as_path, atomic_write, quoted, read_bytes, read_text
 
@@ -36,6 +38,7 @@ class Contents(NamedTuple):
     total: int  # of the samples that were read
     peaks: Mapping[str, Sequence[float]]
     excerpt: Sequence[tuple[Array, ...]]
+    pictures: Sequence[Preparation]
 
 
 def samples_path(path: PathLike) -> Path:
@@ -43,7 +46,7 @@ def samples_path(path: PathLike) -> Path:
 
 
 def write(path: PathLike, contents: Contents) -> None:
-    fingerprint, tensors, sizes, samples, count, peaks, excerpt = contents
+    fingerprint, tensors, sizes, samples, count, peaks, excerpt, pictures = contents
     arrays = {
         f"sample {number} {side} {index}": array
         for number, pair in enumerate(samples)
@@ -54,6 +57,9 @@ def write(path: PathLike, contents: Contents) -> None:
         arrays |= {f"sums {number} {axis}": x for axis, x in statistics.channel_sums.items()}
     for number, step in enumerate(excerpt):
         arrays |= {f"step {number} {index}": array for index, array in enumerate(step)}
+    if pictures:  # beside the samples, which it describes
+        text = json.dumps(pictures, default=np.ndarray.tolist)
+        arrays["pictures"] = np.frombuffer(text.encode(), np.uint8)
     packed = io.BytesIO()
     np.savez(packed, **arrays)  # type: ignore[arg-type]
     beside = samples_path(path)
@@ -117,6 +123,7 @@ def read(path: PathLike) -> Contents:
             count,
             peaks,
             _excerpt(arrays),
+            _pictures(arrays),
         )
     except KeyError as key:
         raise Error(f"cannot load the profile {quoted(path)}: it lacks the entry {key}") from None
@@ -212,3 +219,9 @@ def _excerpt(arrays: Mapping[tuple[str, ...], Array]) -> list[tuple[Array, ...]]
         if key[0] == "step":
             steps.setdefault(key[1], []).append(array)
     return list(map(tuple, steps.values()))
+
+
+def _pictures(arrays: Mapping[tuple[str, ...], Array]) -> list[Preparation]:
+    rows = json.loads(arrays["pictures",].tobytes()) if ("pictures",) in arrays else ()
+    listed = (Preparation(*row) for row in rows)
+    return [x._replace(gain=np.array(x.gain), offset=np.array(x.offset)) for x in listed]

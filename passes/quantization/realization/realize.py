@@ -17,7 +17,8 @@ from relayq.passes.quantization import markers
 from relayq.passes.quantization.attributes import BOUNDS, INNER_SUMS, OPTIONS
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.layers import choice_name
-from relayq.passes.quantization.pixels import preparations_of, with_integer_prefixes
+from relayq.passes.quantization.pixels import with_integer_prefixes
+from relayq.passes.quantization.preparations import preparations_of
 from relayq.passes.quantization.realization.accumulators import float_layer, round_to_fit
 from relayq.passes.quantization.realization.attention import with_coarse_attention
 from relayq.passes.quantization.realization.fallback import fallback

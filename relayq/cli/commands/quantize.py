@@ -20,7 +20,6 @@ from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result
 from relayq.cli.summary import summarize
 from relayq.ir import IRModule
-from relayq.passes.quantization.pixels import with_preparations
 from relayq.report.text import printable
 from relayq.report.verdict import Verdict
 from relayq.runtime.files import quoted
@@ -49,7 +48,6 @@ def run(args: argparse.Namespace) -> Result:
     with relayq.qconfig(**qconfig.options(args)):
         mod = models.load(args)
         dataset: Any = inputs.passages(args, mod) or inputs.load(args, mod, minibatch=1)
-        mod = with_preparations(mod, getattr(dataset, "preparations", ()))
         if args.load_profile or args.dump_profile or args.workers:
             profile = profiles.gather(args, mod, dataset)
             qmod = relayq.quantize(mod, profile=profile)
@@ -63,7 +61,7 @@ def run(args: argparse.Namespace) -> Result:
     if args.dump_graph:
         relayq.export.to_dot(qmod, args.dump_graph)
     size = os.path.getsize(args.output)
-    if args.fold_preprocessing:
+    if args.fold_preprocessing:  # a profile's samples are no longer its inputs
         dataset = inputs.load(args, qmod, minibatch=1)
     lines, facts = _verdict(mod, qmod, dataset)
     text = "\n".join([*map(printable, lines), f"Wrote {quoted(args.output)}, {size:,} bytes."])
@@ -76,7 +74,7 @@ def _feed(mod: IRModule, arrays: Iterable[Any]) -> dict[str, Any]:
 
 def _verdict(mod: IRModule, qmod: IRModule, dataset: Any) -> tuple[list[str], dict[str, Any]]:
     """A model that came quantized has no float form to compare with, and text has no classes."""
-    if language_of(qmod) or not relayq.accuracy(qmod):
+    if dataset is None or language_of(qmod) or not relayq.accuracy(qmod):
         return Verdict.of(qmod, relayq.layers(qmod)).lines(), {}
     report = relayq.compare(mod, None, qmod, itertools.islice(dataset, _VERDICT_CALLS))
     agreements = {x.name: x.top1_agreement for x in report.outputs if x.top1_agreement is not None}

@@ -13,7 +13,7 @@ from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node
 from relayq.ops import qnn
 from relayq.passes.quantization.meanings import Meaning, border_meanings, meanings
-from relayq.passes.quantization.pixels import Preparation, preparations_of
+from relayq.passes.quantization.preparations import Preparation, preparations_of
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.runtime.state import Pair, pairs_of
 
