@@ -8,7 +8,9 @@ from benchmarks.scores import percent_in_int8
 from support.networks import Network
 from support.service import arena_overhead, steps_for
 
-MODELS = [*zoo.SMALL, *(pytest.param(name, marks=pytest.mark.slow) for name in zoo.TRANSFORMERS)]
+# ViT takes minutes to quantize, which `test_readme_accuracy.py` does.
+TRANSFORMERS = [name for name in zoo.TRANSFORMERS if name != "vit"]
+MODELS = [*zoo.SMALL, *(pytest.param(name, marks=pytest.mark.slow) for name in TRANSFORMERS)]
 
 
 @pytest.fixture(scope="module", params=MODELS)
