@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from relayq import ops
+from relayq.errors import Error
 from relayq.frontend import compose
 from relayq.frontend.shape_arithmetic import ShapeArithmetic, is_small, is_unwieldy
 from relayq.ir import (
@@ -37,6 +38,9 @@ from relayq.ops import dynamic
 
 # Larger than any axis. Bounds beyond it, such as INT64_MAX, all mean "the end".
 FAR = 2**31 - 1
+
+# A damaged file can hold anything where a converter expects a number or a tensor.
+CONVERSION_FAULTS = (Error, ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 class Builder:

@@ -14,7 +14,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from relayq.errors import Error
-from relayq.frontend.builder import Builder
+from relayq.frontend.builder import CONVERSION_FAULTS, Builder
 from relayq.frontend.onnx import fallback, functions
 from relayq.frontend.onnx.call import (
     CONVERTERS,
@@ -132,15 +132,7 @@ class Scope:
                 self._convert(node)
             except NodeError:
                 raise
-            # A damaged file can hold anything where a converter expects a number or a tensor.
-            except (
-                Error,
-                ValueError,
-                TypeError,
-                LookupError,
-                ArithmeticError,
-                AttributeError,
-            ) as e:
+            except CONVERSION_FAULTS as e:
                 if self.origin is not None:
                     raise
                 name = node.name or next(filter(None, node.output))

@@ -10,7 +10,7 @@ import numpy as np
 
 from relayq.errors import Error, listed
 from relayq.frontend import compose
-from relayq.frontend.builder import Builder
+from relayq.frontend.builder import CONVERSION_FAULTS, Builder
 from relayq.frontend.tflite import arithmetic, layers, movement  # noqa: F401 - fill CONVERTERS
 from relayq.frontend.tflite.call import CONVERTERS, Call
 from relayq.frontend.tflite.graph import Graph, Operator, Tensor, load
@@ -100,15 +100,7 @@ class _Tensors:
                 self._unpacked[name] = _dequantized(first, first.value)
             else:
                 self._convert(operator, Origin(name, operator.kind))
-        # A damaged file can hold anything where a converter expects a number or a tensor.
-        except (
-            Error,
-            ValueError,
-            TypeError,
-            LookupError,
-            ArithmeticError,
-            AttributeError,
-        ) as cause:
+        except CONVERSION_FAULTS as cause:
             raise Error(
                 f"cannot import the {operator.kind} that gives {name!r}: {cause}"
             ) from cause
