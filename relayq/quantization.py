@@ -22,7 +22,7 @@ from relayq.passes.quantization.attributes import ACCURACY, BOUNDS, OPTIONS, REC
 from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.pixels import taking_pixels, with_integer_prefixes
+from relayq.passes.quantization.pixels import foldable, taking_pixels, with_integer_prefixes
 from relayq.passes.quantization.preparations import Preparation, with_preparations
 from relayq.passes.quantization.profiling.naming import name_tensors
 from relayq.passes.quantization.profiling.profile import Profile
@@ -120,9 +120,10 @@ class _Data:
     def calibrated(self, mod: IRModule, config: QConfig, metric: Goal | None = None) -> IRModule:
         if (language := language_of(mod)) is None:
             mod = self.remembered_by(mod)
-            finish = taking_pixels if config.fold_preprocessing else require_module
-            finish(mod)  # so that it fails soon
-            return finish(self._tuned(mod, config, metric))
+            if not config.fold_preprocessing:
+                return self._tuned(mod, config, metric)
+            foldable(mod)  # so that it fails before the search
+            return taking_pixels(self._tuned(mod, config, metric))
         has_none = self._dataset is None and self._profile is None
         data = self
         if has_none and takes_only_text(mod) and config.calibrate_mode != "global_scale":

@@ -38,8 +38,8 @@ _CODES = (0, 255)
 _HALF_STEP = 0.501
 
 
-def taking_pixels(mod: IRModule) -> IRModule:
-    """Each float input of pictures becomes uint8, in RGB, with the channels last."""
+def foldable(mod: IRModule) -> list[Preparation]:
+    """Those of its float inputs, as they will be once folded. There must be one."""
     floats = {param.label for param in mod.main.params if param.dtype == "float32"}
     chosen = [
         x._replace(is_folded=True) for x in preparations_of(mod).values() if x.input in floats
@@ -49,6 +49,12 @@ def taking_pixels(mod: IRModule) -> IRModule:
             "fold_preprocessing needs pictures for a float input: calibrate on relayq.data.load's "
             "dataset of them, or on --data"
         )
+    return chosen
+
+
+def taking_pixels(mod: IRModule) -> IRModule:
+    """Each float input of pictures becomes uint8, in RGB, with the channels last."""
+    chosen = foldable(mod)
     main = _with_exact_codes(with_prefixes(mod.main, chosen))
     # No pixel is out of range.
     bounds = [row for row in mod.attrs.get(BOUNDS, ()) if row[0] not in {x.input for x in chosen}]
