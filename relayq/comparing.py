@@ -25,8 +25,10 @@ def compare(
 ) -> Comparison:
     """The error of each layer and output of `qmod`, against `mod` with its `params`.
 
-    `dataset` is any iterable of batches, and is read once. If `qmod` has state and the batches are
-    consecutive chunks, each model carries its own, so that drift shows.
+    `dataset` is as for `quantize`. If `qmod` has state and the batches are consecutive chunks,
+    each model carries its own, so that drift shows. NaN, infinity and masks in the float model's
+    values do not count. A layer whose result has no match by name, as inside a branch or a loop,
+    is measured at the next tensor that has one. The two rows of an attention share their figures.
     """
     if RECIPE in require_module(mod).attrs:
         raise Error("compare takes the float module first, but that one is quantized")

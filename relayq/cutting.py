@@ -48,7 +48,15 @@ def cut(
 ) -> IRModule:
     """A module from the tensors `inputs` to the tensors `outputs`, by their source names.
 
-    Quantized tensors cross as integers. Inputs of `mod` that the part still needs stay inputs.
+    A cut adds no rounding, so two parts give the whole model's bytes. A tensor crosses in the form
+    that it has: uint8 codes; int32 sums with a scale for each channel, before a rescale; or
+    float32. The built part's `inputs` and `outputs` have the scales. Give an int32 input only
+    values that the part before it can produce.
+
+    Inputs of `mod` that the part still needs stay inputs, after the new ones, and so do the pairs
+    of its state whose two ends remain. A size that was computed from the old inputs becomes the
+    symbol `NAME.AXIS`. A tensor that was folded away, or a sum of over 32 bits, is an error that
+    names its neighbours.
     """
     mod = require_module(mod)
     entries, exits = _names(inputs, "inputs"), _names(outputs, "outputs")

@@ -29,17 +29,39 @@ _EXECUTOR_KINDS = ("debug", "graph", "vm", "aot")
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or an output. A size that is not fixed is given by its name."""
+    """An input or an output.
+
+    Attributes:
+        name: As in the source model.
+        shape: A size that is not fixed is given by its name.
+        dtype: NumPy's name for the element type.
+        scale: For codes, else None. An array broadcasts against the tensor.
+        zero_point: A code `q` stands for `(q - zero_point) * scale`.
+    """
 
     name: str
     shape: tuple[int | str, ...]
     dtype: str
-    scale: float | Array | None = None  # an array broadcasts against the tensor
+    scale: float | Array | None = None
     zero_point: int | None = None
 
 
 class Model:
-    """A compiled module. It takes any size that its inputs allow, from any number of threads."""
+    """A compiled module. It takes any size that its inputs allow, from any number of threads.
+
+    An input is anything that NumPy or DLPack can read, in any memory order. Floats of any width
+    are converted, and so are integers that fit. An integer array for a float input is refused,
+    because it is most often an image that nobody scaled. One sample without its batch axis is a
+    batch of one, where no other axis could be the missing one. A model whose inputs and outputs
+    all start with a fixed 1 takes a larger batch, and runs each sample alone. Called with none of
+    its state's inputs, a model acts as a new stream.
+
+    It pickles as its module, target and thread count, for the same version of relayq.
+
+    Attributes:
+        inputs: A `TensorInfo` for each.
+        outputs: The same.
+    """
 
     def __init__(self, mod: IRModule, target: str, threads: int | None) -> None:
         main = mod.main
@@ -84,7 +106,12 @@ class Model:
         return Stream(self, {} if state is None else self._state.checked(state))
 
     def profile(self, feed: Mapping[str, Any], repeats: int = 10) -> Timing:
-        """The time, rate and kernel of each step: medians over `repeats` runs, after a first."""
+        """The time, rate and kernel of each step: medians over `repeats` runs, after a first.
+
+        It prints as a table, and `.steps` has the rows. Timing a step adds about a microsecond to
+        it. The kernel `interpreter` is NumPy; if such steps take over a quarter of a model's
+        first call, and over 5 ms, that call gives a `PerformanceWarning`.
+        """
         if self._state.pairs and self._is_chunk((), feed):
             return self.stream().profile(feed, repeats)
         arrays = self._signature.arrays(feed)
@@ -138,9 +165,17 @@ def build(
     threads: int | None = None,
     state: Mapping[str, str] | None = None,
 ) -> Model:
-    """Compile a float or a quantized module. By default it runs on every usable core.
+    """Compile a float or a quantized module. A new size of an input compiles nothing.
 
-    `state` maps outputs to the inputs that they feed in a stream, in place of the module's own.
+    Args:
+        params: The weights of a float module.
+        target: `"cpu"` is the best that this processor has of `"cpu:avx512vnni"`, `"cpu:avxvnni"`,
+            `"cpu:avx2"`, `"cpu:neon-i8mm"`, `"cpu:neon-dot"`, `"cpu:neon"` and `"cpu:generic"`.
+            `"cuda"` is an NVIDIA GPU, and `"reference"` the NumPy interpreter.
+        threads: The most that one call uses, from 1 to 256. By default, every core that the
+            process's affinity and its container's quota allow.
+        state: Maps outputs to the inputs that they feed in a stream, in place of the module's own
+            pairs. Those last through `save`, `load` and passes.
     """
     bound = verify(BindParams(params)(require_module(mod)))
     return Model(with_state(bound, state), target, threads)

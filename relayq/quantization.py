@@ -159,8 +159,25 @@ def quantize(
 ) -> IRModule:
     """An integer module with the weights bound, and the same inputs and outputs.
 
-    `dataset` is any iterable of batches, and is read once. `options` are those of `qconfig`.
-    With `state`, as for `build`, the batches are consecutive chunks, and the result remembers it.
+    A module that was imported quantized keeps its scales, and takes no budget. Under a budget, the
+    result has passed its trial; if no trial passes, the `Error` gives the best figure reached.
+
+    Args:
+        dataset: Any iterable of batches, read once and in bounded memory. A batch is a dict by
+            input name, whose other keys are dropped; a tuple in input order; one array; or
+            `(batch, labels)`. A dataset that is one array is a stack of batches or, with the
+            input's own rank, one batch. Its order does not change the scales. NaN, infinity and
+            masks such as `finfo.min` set no range. With none, scales are found at run time.
+        profile: Stands in for the dataset.
+        state: As for `build`. The batches are then consecutive chunks without the state's inputs,
+            `None` parts two recordings, and the result remembers the pairs.
+        **options: Those of `qconfig`.
+
+    Warns:
+        AccuracyWarning: An output is under 15 dB, or never has the float model's size and so was
+            not checked; a few samples are far larger than the others; the data does not vary; or
+            there is none, and the options rule out scales found at run time.
+        PerformanceWarning: For accuracy's sake, less than 90% of the multiply-adds are integer.
     """
     with qconfig(**options) as config:
         data, realize = _Data(dataset, profile), Sequential([Realize(), FoldConstant()])
@@ -183,7 +200,10 @@ def quantize(
 
 
 def accuracy(qmod: IRModule) -> dict[str, float]:
-    """Each output's estimated SQNR in dB, from calibration samples that no fit saw."""
+    """Each output's estimated SQNR in dB, from calibration samples that no fit saw.
+
+    A `.rq` file keeps it. It is empty if there were fewer than two different samples.
+    """
     main = require_module(qmod).main
     return {name: db for name, db in qmod.attrs.get(ACCURACY, ()) if name in main.output_names}
 
@@ -198,7 +218,9 @@ def profile(
 ) -> Profile:
     """What calibration keeps of a dataset, for `quantize(..., profile=...)` with any options.
 
-    With an `executor`, the dataset is read here and its batches run on the executor's workers.
+    It serves its model at any batch size, and is refused for another graph or other weights.
+    With an `executor`, the dataset is read here and its batches run on the executor's workers,
+    one thread each. Each is sent the model once, and needs relayq installed.
     """
     mod = _judged(with_state(simplified(mod, params), state))
     function, batches = mod.main, with_carried_state(dataset, mod)

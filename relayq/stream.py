@@ -18,7 +18,17 @@ if TYPE_CHECKING:
 
 
 class Stream:
-    """Called as its model is, without the state's inputs and outputs. Calls take turns."""
+    """Called as its model is, without the state's inputs and outputs. Calls take turns.
+
+    It gives the same bytes as passing the state by hand. A call that fails leaves the state as it
+    was. It pickles, with its model. On the CPU, and with no interpreted step, a cache that the
+    model concatenates onto is appended to in place, in room that doubles when it is full.
+
+    State starts as zeros, or as the zero point of an integer state. The first chunk decides its
+    sizes, so another batch size needs `reset()`. A free axis takes the first that applies: the size
+    of its symbol in the chunk or a first value; 0, if it grows; its size in the output, if the
+    chunk decides that; the first axis of the chunk's first input.
+    """
 
     def __init__(
         self, model: Model, start: Mapping[str, Array], values: Sequence[Array] | None = None

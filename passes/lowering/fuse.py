@@ -20,7 +20,7 @@ MAX_GROUP = 24
 
 @dataclass(frozen=True, repr=False)
 class FuseOps(FunctionPass):
-    """`can_fuse` says which nodes the back end has code for; the others are left as they are."""
+    """Make one node of each kernel. `can_fuse` says which nodes the back end has code for."""
 
     can_fuse: Callable[[Node], bool] = lambda node: True
 

@@ -41,7 +41,7 @@ _USUAL_GROUP = 32
 
 @dataclasses.dataclass(frozen=True)
 class QConfig:
-    """Checked options. `docs/quantization.md` says what each one means."""
+    """Checked options. `qconfig` says what each one means."""
 
     target: str = "cpu"
     calibrate_mode: str = "auto"
@@ -162,7 +162,63 @@ def current_qconfig() -> QConfig:
 
 
 def qconfig(**options: Any) -> contextlib.AbstractContextManager[QConfig]:
-    """Set options for a `with` block, on top of those of the blocks around it."""
+    """Set the options of `quantize` for a `with` block. Blocks nest, and each thread has its own.
+
+    Keyword Args:
+        target: Where the result will run: `"cpu"` (default), `"onnx"`, `"cuda"` or a bundle's
+            target. Only `"onnx"` and a Cortex-M change the formats. It still runs on every other.
+        min_sqnr_db: A budget: every output reaches this SQNR in validation, with 1 dB to spare.
+            It needs two different samples or more.
+        metric: With `max_drop`, a budget in your own terms: a function from a built model to its
+            score, higher being better. Each trial of the search calls it once.
+        max_drop: The most that `metric` may fall from the float model's score, in its own units.
+        skip: What to keep in float, as a string or a list. Each is tried as a layer's output or
+            node (`"/layer1/conv1/Conv"`); a tensor, which stands for its layer; a kind of operator
+            in any spelling (`"Conv"`, `"nn.conv2d"`); then a glob over those (`"/layer4/*"`). One
+            that matches nothing is an error. Layers built by hand are `conv2d_0`, `dense_0`, ...
+        precision: A dict from patterns, as for `skip`, to `"int8"`, `"int16"` or `"float32"`. The
+            last pattern that matches wins, and the search decides the other layers.
+        calibrate_mode: How an activation's range is chosen. `"max"` takes the extremes.
+            `"percentile"` leaves out the largest magnitude in every 100,000. `"kl_divergence"`
+            keeps the distribution best, and clips at most 0.2% of the values that are not zero.
+            `"mse"` has the least squared error. `"auto"` (default) takes the best of those four
+            for each tensor, with clipping counted four times, and alone applies the methods and
+            the search. `"global_scale"` needs no data.
+        global_scale: That mode's range is this, either side of zero. The default is 8.
+        weight_scale: `"max"` (default), or `"power2"` to round scales up to powers of two.
+        activation_scale: By default as `weight_scale`. With both `"power2"`, every rescale is a
+            shift. With `"power2"` for weights alone, rescales can need slower 64-bit arithmetic.
+        per_channel: A weight scale for each output channel (default), or one for the layer.
+        symmetric: `True` gives every activation the zero point 128.
+        rounding: Ties in a rescale go `"UPWARD"` (default), or away from zero: `"TONEAREST"`.
+        round_for_shift: `False` makes shifts round down.
+        nbit_input: 2 to 8 (default), or 16 for int16 activations throughout.
+        nbit_weight: 2 to 8 (default). 4-bit weights are packed, and the others stored as bytes.
+        group_size: How many 4-bit weights share a scale: 16, 32 (default), 64, 128 or 256. A named
+            mode, `"power2"` or `per_channel=False` has no groups by default.
+        row_scales: `False` rules out scales that are found at run time.
+        smooth: `False` turns off SmoothQuant.
+        rotate: `False` turns off Hadamard rotation.
+        equalize: `False` turns off cross-layer equalization.
+        bias_correction: `False` turns it off.
+        error_feedback: `False` turns off GPTQ.
+        fold_preprocessing: The result takes uint8 RGB or grey pixels, channels last, at its own
+            size. It needs a dataset from `relayq.data.load`. A `metric` still sees a float input.
+        partition_conversions: `"enabled"` adds three functions that, chained, compute `main`:
+            `quantize_inputs`, `quantized_main` (uint8 to int32) and `dequantize_outputs`. With
+            `"fully_integral"`, a float tensor in the second is an error. Layers take int16 only
+            under 15 dB, and if only sums, products, clamps and means lie between them.
+        do_simulation: Stop at the float graph with `simulated_quantize` nodes.
+        skip_conv_layers: Indices among the `nn.conv2d` rows of `relayq.layers`. One past the last
+            is ignored.
+        skip_dense_layer: Keep every `nn.dense` in float.
+        debug_enabled_ops: Quantize only these kinds of operator.
+        calibrate_chunk_by: Relay's; accepted and not needed.
+        nbit_activation: Relay's; only 32.
+        dtype_input: Relay's; only `"int8"`.
+        dtype_weight: The same.
+        dtype_activation: Relay's; only `"int32"`.
+    """
     return _scope({name: _checked(name, value) for name, value in options.items()})
 
 

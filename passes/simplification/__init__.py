@@ -22,7 +22,11 @@ __all__ = [
 
 
 class FoldConstant(RulePass):
-    """Compute what depends on constants alone."""
+    """Compute what depends on constants alone.
+
+    It leaves a result of over 2**18 elements that is made from fewer, or from codes, unless that is
+    a layer's weight.
+    """
 
     rules = folding.RULES
 
@@ -34,13 +38,23 @@ class SimplifyInference(RulePass):
 
 
 class SimplifyExpr(RulePass):
-    """Drop operations that do nothing, merge chains, and give each idea one spelling."""
+    """Drop operations that do nothing, merge chains, and give each idea one spelling.
+
+    Constants go on the right, and merge to `x * s + b` unless they would overflow, vanish or
+    cancel. Reshapes, slices, casts and pads merge. A product with a constant matrix becomes
+    `nn.dense`, zero padding joins its convolution, and a pool over the whole image becomes `mean`.
+    """
 
     rules = (*movement.RULES, *arithmetic.RULES, *affine.RULES, *layers.RULES)
 
 
 class FoldScaleAxis(RulePass):
-    """Move constant factors into the weights of the layers beside them."""
+    """Move constant factors into the weights of the layers beside them.
+
+    A factor after a layer moves unless the layer has another reader. One before it moves if it is
+    a scalar, or its channels are within a factor of two and it follows no input or layer norm.
+    Only a small offset before an unpadded layer moves, since others may centre the int8 range.
+    """
 
     rules = (*folding.RULES, arithmetic.constant_to_the_right, *affine.RULES, *scales.RULES)
 
@@ -71,7 +85,12 @@ def _main_alone(mod: IRModule) -> IRModule:
 
 
 class Simplify(FunctionPass):
-    """All the simplifications together, until none changes anything."""
+    """All the simplifications together, until none changes anything.
+
+    It recognises `nn.gelu`, `nn.layer_norm` and `nn.rms_norm` in any arithmetic that multiplies out
+    to them, and `nn.attention` in two products round a softmax, with its factors, masks and guard
+    against NaN. No value inside such a pattern may have another reader.
+    """
 
     rules = (
         *folding.RULES,

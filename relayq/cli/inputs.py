@@ -39,7 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser, *, required: bool = False) ->
         help="a folder, a glob, a list file, pictures, .npy or .npz files (FILE.npz:ARRAY picks "
         "one array); NAME= says which input they are for. A language model takes .txt files",
     )
-    add("--minibatch", type=values.positive, metavar="N", help="samples in each call of the model")
+    add(
+        "--minibatch",
+        type=values.positive,
+        metavar="N",
+        help="samples in each call (default: one, but `run` takes an array whole). A model with a "
+        "fixed batch gets that many, and a short last batch is filled with repeats",
+    )
     add = parser.add_argument_group(
         "pictures", "Size, layout and channel count follow the model's input."
     ).add_argument

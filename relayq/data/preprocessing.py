@@ -35,7 +35,7 @@ _NO_RANGE = (
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """How pictures become inputs. `docs/cli.md` says what each option means."""
+    """How pictures become inputs. `docs/data.md` says what each option means."""
 
     image_mode: str | None = None
     image_layout: str | None = None

@@ -25,7 +25,11 @@ _LINE_WIDTH, _LONGEST_LINE = 44, 400
 
 
 def to_dot(mod: IRModule, path: PathLike) -> None:
-    """Write the graph for Graphviz, with types, scales and zero points on its edges."""
+    """Write the graph for Graphviz, with types, scales and zero points on its edges.
+
+    Operators on codes are blue, those on floats orange, and conversions purple. Grey is for other
+    integers, such as indices. A frame on a dashed arrow is a branch, or the body of a loop.
+    """
     text = "\n".join(_graph(require_module(mod))) + "\n"
     with atomic_write(path) as stream:
         stream.write(text.encode())

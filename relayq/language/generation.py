@@ -31,10 +31,19 @@ def generate(
     stop: Iterable[int] | None = None,
     encoder_inputs: Mapping[str, Any] | None = None,
 ) -> Iterator[int]:
-    """The tokens that follow `ids`, each as soon as it is known.
+    """The tokens that follow `ids`, each as soon as it is known. Its first call compiles.
 
-    A token of `stop`, by default the model's end tokens, is the last. So is one that fills the
-    context. An encoder-decoder takes `encoder_inputs` by name, and its `ids` may be empty.
+    A prompt longer than the context is an error, and an answer ends where it fills the context.
+    Of a model's own settings it follows the start, end and suppressed tokens and the repetition
+    penalty, but not its sampling options, beams, least lengths or bans on n-grams.
+
+    Args:
+        temperature: 0 takes the likeliest token, and more samples.
+        top_k: Samples among so many of the likeliest.
+        top_p: Samples among the fewest that have this probability together.
+        seed: Repeats a sample.
+        stop: Such a token is yielded, and is the last. By default, the model's end tokens.
+        encoder_inputs: By name, for an encoder-decoder. Its start token is added if `ids` lack it.
     """
     sampler = Sampler(temperature, top_k, top_p, seed)
     return Session(model, encoder_inputs).generate(ids, max_new_tokens, sampler, stop)

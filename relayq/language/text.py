@@ -15,7 +15,10 @@ MAX_TOKENIZER_BYTES = 128 << 20
 
 
 class Tokenizer:
-    """That of a module from `from_transformers`, or of its build."""
+    """The tokenizer of a module from `from_transformers`, or of its build.
+
+    It may take up to 128 MiB. Its chat template runs in Jinja's sandbox.
+    """
 
     def __init__(self, model: Model | IRModule) -> None:
         mod = model._recipe[0] if isinstance(model, Model) else require_module(model)
@@ -46,6 +49,7 @@ class Tokenizer:
         return bool(self._vocabulary.chat_template)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """A special token that the text spells out becomes that token."""
         try:
             return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
         except (TypeError, UnicodeError):

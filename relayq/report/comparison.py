@@ -19,12 +19,19 @@ from relayq.runtime.files import PathLike, atomic_write
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """The error of each layer and output. It prints as a table, and shows in a notebook."""
+    """The error of each layer and output. It prints as a table, and shows in a notebook.
 
-    layers: tuple[LayerError, ...]  # in order of execution
+    Attributes:
+        layers: A `LayerError` for each, in order of execution.
+        outputs: An `OutputError` for each.
+        calls: How often each model ran.
+        beyond_range: How many of those calls a built model would give to its fallback.
+    """
+
+    layers: tuple[LayerError, ...]
     outputs: tuple[OutputError, ...]
-    calls: int  # how often each model ran
-    beyond_range: int  # how many of those calls a built model would give to its fallback
+    calls: int
+    beyond_range: int
     _verdict: Verdict
 
     def worst(self, count: int = SHOWN) -> list[LayerError]:

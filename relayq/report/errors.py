@@ -34,16 +34,27 @@ class Histogram(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LayerError(LayerRow):
-    """A row of `relayq.layers`, with its errors. None is a figure that cannot be measured."""
+    """A row of `relayq.layers`, with its errors. None is a figure that cannot be measured.
 
-    input_tensor: str | None = None  # its name, for `cut`
-    input_range: tuple[float, float] | None = None  # what the input's codes can hold
-    clipped: float | None = None  # the share of the float model's values that do not fit
-    own_sqnr_db: float | None = None  # given exact inputs
+    Attributes:
+        own_sqnr_db: Of its result, given the float model's input.
+        accumulated_sqnr_db: Of the same result, as the quantized model computes it.
+        clipped: The share of the float model's values that the input's codes cannot hold.
+        input_range: What those codes can hold, where one fixed range covers them all.
+        input_tensor: The input's name, for `cut`.
+        tensor: Where the errors were measured.
+        measured_with: Other layers whose error is part of `own_sqnr_db`.
+        histogram: `low`, `high`, and 64 `counts` of the input's values that are not zero.
+    """
+
+    input_tensor: str | None = None
+    input_range: tuple[float, float] | None = None
+    clipped: float | None = None
+    own_sqnr_db: float | None = None
     accumulated_sqnr_db: float | None = None
-    tensor: str | None = None  # where both were measured
-    measured_with: tuple[str, ...] = ()  # other layers whose error is part of `own_sqnr_db`
-    histogram: Histogram | None = field(default=None, repr=False)  # of its float input
+    tensor: str | None = None
+    measured_with: tuple[str, ...] = ()
+    histogram: Histogram | None = field(default=None, repr=False)
 
     def cells(self) -> tuple[str | None, ...]:
         return (
@@ -75,15 +86,25 @@ class LayerError(LayerRow):
 
 @dataclass(frozen=True)
 class OutputError:
-    """Real values have an SQNR and a largest error; classes and indices, a share that is equal."""
+    """An output's errors.
+
+    Attributes:
+        name: As in the quantized model.
+        dtype: The same.
+        sqnr_db: For real values, and for codes that stand for them.
+        max_error: The same.
+        agreement: For classes and indices: the share that equals the float model's.
+        top1_agreement: For scores: the share of samples whose best is the float model's.
+        resized: The calls left out because the results differ in shape, as a detector's can.
+    """
 
     name: str
     dtype: str
     sqnr_db: float | None
     max_error: float | None
     agreement: float | None
-    resized: int  # calls that are left out, because the two results differ in shape
-    top1_agreement: float | None = None  # where each sample has one vector of scores
+    resized: int
+    top1_agreement: float | None = None
 
     def cells(self) -> tuple[str | None, ...]:
         largest = None if self.max_error is None else f"{self.max_error:.3g}"

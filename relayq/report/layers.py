@@ -22,18 +22,30 @@ from relayq.report.text import noted_table, scale_text
 
 @dataclass(frozen=True, eq=False)
 class LayerRow:
-    """A convolution, matrix product or recurrent layer. A float layer has no scales."""
+    """A convolution, matrix product or recurrent layer. Attention has two rows.
+
+    Attributes:
+        name: As in the source model.
+        op: Relay's name for its operator.
+        precision: What its kernel multiplies: `"int8"`, `"int16"` or `"float32"`.
+        reason: Why, in a sentence.
+        macs: Multiply-adds, with each symbolic size at its largest in the data, or else 1.
+        weight_scale: None for a float layer. It leaves out the gains of equalized inputs.
+        input_scale: None for a float layer, and where it is found at run time. An equalized input
+            has one for each channel.
+        input_zero_point: None in the same cases.
+        weight_bits: Of each stored weight; None if it has no weights.
+    """
 
     name: str
     op: str
-    precision: str  # what its kernel multiplies: "int8", "int16" or "float32"
+    precision: str
     reason: str
     macs: int
     weight_scale: Array | None = field(default=None, repr=False)
-    # One for each channel where the input was equalized; None where it is found at run time.
     input_scale: float | Array | None = None
     input_zero_point: int | None = None
-    weight_bits: int | None = None  # of each stored weight; None if it has no weights
+    weight_bits: int | None = None
 
     @property
     def is_integer(self) -> bool:

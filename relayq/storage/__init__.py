@@ -22,7 +22,10 @@ __all__ = ["load", "save"]
 
 
 def save(mod: IRModule, path: PathLike) -> None:
-    """Write a module, with the weights that it holds, as one file that loads on any processor."""
+    """Write a module, with the weights that it holds, as one file that loads on any processor.
+
+    For a front end's float module, save `relayq.transform.BindParams(params)(mod)`.
+    """
     text, arrays = text_and_arrays(require_storable(verify(require_module(mod))))
     with atomic_write(path) as stream:
         container.write(stream, text, arrays)

@@ -97,7 +97,11 @@ class Profile:
         )
 
     def save(self, path: PathLike) -> None:
-        """Write YAML to `path`. `PATH.samples`, beside it, holds some of the dataset's inputs."""
+        """Write YAML to `path`, and some of the dataset's inputs to `PATH.samples`, for you alone.
+
+        Those are up to 64 samples (128 MiB) with the float model's results and, with state, the
+        first 512 chunks (16 MiB). Keep the files together, and share them as you would the data.
+        """
         peaks = {name: [peak.value for peak in each] for name, each in self.peaks.items()}
         pairs = list(self.samples.values())
         contents = (self.fingerprint, self.tensors, self.sizes, pairs, self.count, peaks)

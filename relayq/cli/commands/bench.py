@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cache-length",
         type=values.positive,
         metavar="N",
-        help="the length that a growing state starts from (default: 0)",
+        help="the length that a growing state starts from, every eight calls (default: 0)",
     )
     models.add_arguments(parser)
     models.add_build_arguments(parser)

@@ -6,6 +6,8 @@ examples:
   relayq bundle minilm.rq -o build --max-shape input_ids=1,128
   relayq bundle kws.tflite -o build --target cortex-m4 --ram 64K
   make -C build
+
+It does not quantize: a float model gives a float bundle.
 """
 
 import argparse

@@ -4,6 +4,9 @@ examples:
   relayq generate smol.rq "Why is the sky blue?"
   relayq generate smol.rq --system "You are terse." --temperature 0.7
   relayq generate gpt2.rq "Once upon a time" --max-new-tokens 40
+
+A prompt goes through the chat template, if there is one, or to the encoder. A
+chat model remembers the conversation. Control characters are spelled out.
 """
 
 import argparse

@@ -5,6 +5,10 @@ examples:
   relayq quantize bert.onnx --data input_ids=ids.npy attention_mask=masks.npy -o bert.rq
   relayq quantize HuggingFaceTB/SmolLM2-135M-Instruct -o smol.rq
   relayq quantize resnet.onnx --load-profile resnet.yaml --calibrate-mode mse -o resnet.rq
+
+It ends with each output's estimated SQNR for new data, and its measured SQNR
+on the first 32 calls of the calibration data, which flatter the model. To
+measure on new data, use the compare command.
 """
 
 import argparse

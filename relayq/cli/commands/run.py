@@ -3,6 +3,9 @@
 examples:
   relayq run resnet.rq --data cat.jpg --image-mode 0to1 --labels classes.txt --top-k 3
   relayq run detector.rq --data frames/ -o outputs.npz
+
+-o joins each output's samples along the first axis. Where their shapes differ,
+a .npz file has NAME/0, NAME/1, ... instead.
 """
 
 import argparse

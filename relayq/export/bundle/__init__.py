@@ -41,18 +41,31 @@ def to_bundle(
     flash: int | None = None,
     params: Mapping[str, Any] | None = None,
 ) -> Bundle:
-    """Write `NAME.o`, `NAME.h`, `NAME.weights.bin`, `main.c` and a `Makefile`.
+    """Write `NAME.o`, `NAME.h`, `NAME.weights.bin`, an example `main.c` and a `Makefile`.
 
-    The last two stay as they are if the user wrote or changed them.
+    A new bundle replaces the old one of its name, but for a `main.c` or a `Makefile` that the user
+    wrote or changed. Any other file in the way is an error. So are a size with neither a value nor
+    a bound, and an operator with no compiled kernel.
 
-    `shape` fixes the inputs' symbolic sizes, and `max_shape` bounds those that each call gives.
-    `state` maps outputs to the inputs that they feed, in place of the module's own pairs.
-    `system` is "linux", "macos" or "windows"; by default it is this one.
-    `threads` is the most that a call can use.
-    `integer_io` leaves quantizing the inputs and dequantizing the outputs to the caller.
-    `float_abi` is "soft" for a Cortex-M that lacks its FPU.
-    `ram` and `flash` are limits in bytes.
-    `params` are the weights of a float module.
+    Args:
+        name: Of the files, and the prefix of the C names: `mnist-8` gives `mnist_8_run`.
+        shape: Fixes sizes: the only input's shape, or a dict of shapes by input and of values by
+            the name of a size. Inputs that share a size need it given once.
+        max_shape: Bounds the sizes that each call gives, in the same forms. A bound of 1 in an
+            input's shape fixes that size.
+        state: Maps outputs to the inputs that they feed, in place of the module's own pairs.
+        target: `"cpu"` is all that relayq uses of this processor. Any machine can write for any
+            other: the CPU targets of `build`, `"cpu:armv7"` (32-bit Linux with NEON and hard
+            floats), `"wasm32"` (with SIMD), `"cortex-m0plus"`, `"cortex-m4"`, `"cortex-m7"`,
+            `"cortex-m33"` and `"cortex-m55"`. `"cpu:generic"` is of the writer's architecture.
+        system: `"linux"`, `"macos"` or `"windows"`; by default, this one.
+        threads: The most that a call can use. More than 1 needs Linux.
+        embed_weights: Puts them in the object, up to 1 GiB, and writes no file of them.
+        integer_io: Leaves quantizing the inputs and dequantizing the outputs to the caller.
+        float_abi: `"soft"` for a Cortex-M that lacks its FPU.
+        ram: Refuses a model whose `ram_size` is more bytes than this, and writes nothing.
+        flash: The same for `flash_size`.
+        params: The weights of a float module.
     """
     path, limits = as_path(folder), Limits.of(ram, flash)
     request = Request(path, name, prefix_for(name), shape, max_shape, state, integer_io)
