@@ -59,6 +59,7 @@ class ShapeArithmetic:
         self._values: dict[Node, Array | None] = {}
         self._lengths: set[Dim] = set()
         self._wholes: dict[Dim, Dim] = {}
+        self._flags: set[Dim] = set()  # these are 0 or 1, and keep their spelling in a cast to bool
 
     def __contains__(self, node: object) -> bool:
         """Whether evaluation has no reason to look at this node's inputs."""
@@ -135,6 +136,8 @@ class ShapeArithmetic:
         pairs = zip(operands, node.inputs, strict=True)
         elements = [np.full(fixed(x.shape), None) if v is None else v for v, x in pairs]
         result = self._on_elements(node, elements)
+        if node.dtype == "bool":
+            self._flags.update(x for x in np.ravel(result) if isinstance(x, Symbolic))
         return None if result is None else _settled(np.asarray(result, object), node)
 
     def _on_elements(self, node: Node, operands: list[Array]) -> Any:
@@ -181,7 +184,7 @@ class ShapeArithmetic:
 
     def _cast_rule(self, dtype: str) -> Callable[[Dim], Any] | None:
         if dtype == "bool":
-            return lambda a: self._differs(a, 0)
+            return lambda a: a if a in self._flags else self._differs(a, 0)
         if dtype in ("float32", "float64"):
             return lambda a: _Ratio(a, 1) if isinstance(a, Symbolic) else float(a)
         return (lambda a: a + 0) if dtype in ("int32", "int64") else None

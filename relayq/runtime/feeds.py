@@ -111,7 +111,8 @@ def _convert(value: Any, name: str, dtype: np.dtype[Any]) -> Array:
         raise Error(f"input {name!r} cannot be read as an array: {problem}") from None
     # Integers for a float input are most often pixels that nobody scaled. A list has no type.
     kinds = {"f": "fiu" if isinstance(value, list | int) else "f"}.get(dtype.kind, "iub")
-    if array.dtype.kind not in kinds:
+    is_bfloat16 = dtype.kind == "f" and array.dtype.name == "bfloat16"  # which has no kind
+    if array.dtype.kind not in kinds and not is_bfloat16:
         raise Error(
             f"input {name!r} has the type {array.dtype} but the model takes {dtype}; "
             f"if its values are what the model expects, convert it with .astype({dtype.name!r})"

@@ -113,3 +113,12 @@ def test_a_model_that_ends_in_a_squeeze_is_calibrated_on_batches_of_any_size():
         assert sqnr_db(relayq.build(*imported)(x), built(x)) > 30
     with pytest.raises(relayq.Error, match="names no axes"):
         built(x[:1])
+
+
+def test_a_batch_norm_does_not_broadcast_one_channel():
+    model = parse_onnx(
+        "g (float[2, c, 4] x) => (float[] y) { y = BatchNormalization(x, s, s, s, s) }",
+        s=[1.0, 2.0, 3.0],
+    )
+    with pytest.raises(relayq.Error, match="a channel for each of its gains"):
+        relayq.build(*from_onnx(model))(normal(2, 1, 4))

@@ -96,13 +96,75 @@ def test_no_branch_that_fits_or_one_that_is_unsupported_is_refused(second, lengt
         from_onnx(one_branch_for_each_rate(second), {"x": (length,)})
 
 
-def test_silero_vad_at_16_khz():
-    model = onnx.load(shared_path("models/onnx/silero_vad.onnx"))
-    feed = {"input": normal(1, 576) / 9, "state": normal(2, 1, 128), "sr": np.array(16000)}
-    mod, params = from_onnx(model, {name: x.shape for name, x in feed.items()})
-    expected = run_onnxruntime(model, feed).values()
-    for got, want in zip(relayq.build(mod, params).run(feed).values(), expected, strict=True):
-        np.testing.assert_allclose(got, want, atol=1e-4)
+def after_a_squeeze(rest):
+    """PyTorch writes `x.squeeze(2)` so."""
+    return parse_onnx(
+        f"""g (float[2, 3, n] x, bool flag) => (float[] y) {{
+            s = Shape<start = 2>(x)  single = Equal(s, one)
+            z = If(single) <
+                then_branch = a () => (float[] p) {{ p = Squeeze(x, two) }},
+                else_branch = b () => (float[] q) {{ q = Identity(x) }}>
+            {rest} }}""",
+        one=[1], two=[2], w=normal(3, 4),
+    )  # fmt: skip
+
+
+def squeezed_feed(length, flag=True):
+    return {"x": normal(2, 3, length), "flag": np.array(flag)}
+
+
+def test_a_rank_that_its_readers_cannot_take_becomes_a_condition():
+    model = after_a_squeeze("t = Transpose<perm = [0, 1]>(z)  y = MatMul(t, w)")
+    mod = assert_matches_onnxruntime(model, squeezed_feed(1))
+    assert "control.if" not in op_names(mod)
+    with pytest.raises(relayq.Error, match="n is 2"):
+        relayq.build(*from_onnx(model), target="reference").run(squeezed_feed(2))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "m = Softmax(z)  y = Flatten(m)",
+        """m = Softmax(z)  several = Not(single)  y = If(several) <
+            then_branch = c () => (float[] u) { u = Neg(m) },
+            else_branch = d () => (float[] v) { v = Unsqueeze(m, two) }>""",
+        """m = If(flag) <
+            then_branch = c () => (float[] u) { u = If(single) <
+                then_branch = e () => (float[] i) { i = Unsqueeze(z, one) },
+                else_branch = f () => (float[] j) { j = Neg(z) }> },
+            else_branch = d () => (float[] v) { v = Flatten<axis = 2>(z) }>
+        k = Softmax(m)  y = Flatten(k)""",
+    ],
+)
+def test_ranks_may_differ_until_the_outputs(rest):
+    feeds = [squeezed_feed(n, flag) for n in (1, 4) for flag in (True, False)]
+    assert_matches_onnxruntime(after_a_squeeze(rest), *feeds)
+
+
+def test_silero_vad_runs_at_both_rates_with_no_shape():
+    path = shared_path("models/onnx/silero_vad.onnx")
+    model = relayq.build(*from_onnx(path), target="reference")
+    for batch, samples, rate in (1, 576, 16000), (3, 288, 8000):
+        feed = {"input": normal(batch, samples) / 9, "state": normal(2, batch, 128)}
+        feed["sr"] = np.array(rate)
+        expected = run_onnxruntime(onnx.load(path), feed).values()
+        for got, want in zip(model.run(feed).values(), expected, strict=True):
+            np.testing.assert_allclose(got, want, atol=1e-4)
+    with pytest.raises(relayq.Error, match="input_1 is 2000"):
+        model.run({**feed, "input": normal(3, 2000)})
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::relayq.PerformanceWarning")
+def test_silero_vad_streams_in_int8():
+    mod, params = from_onnx(shared_path("models/onnx/silero_vad.onnx"))
+    frames = np.load(shared_path("models/expected/silero_vad_16k_sequence.npz"))["in:input"]
+    chunks, state = [{"input": x[None], "sr": np.array(16000)} for x in frames], {"stateN": "state"}
+    qmod = relayq.quantize(mod, params, chunks[:150], state=state)
+    streams = relayq.build(mod, params, state=state).stream(), relayq.build(qmod).stream()
+    want, got = ([stream(**chunk) for chunk in chunks[150:]] for stream in streams)
+    assert np.abs(np.subtract(want, got)).max() < 0.05
+    assert [x.precision for x in relayq.layers(qmod) if x.op == "nn.lstm"] == ["int8"] * 2
 
 
 @targets

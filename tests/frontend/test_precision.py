@@ -1,6 +1,7 @@
 """Float16 and float64 models, and integers that no float holds."""
 
 import numpy as np
+import onnx
 import pytest
 
 import relayq
@@ -162,3 +163,26 @@ def test_large_integers_keep_every_digit(target):
     )
     results = run(model, np.int64([big - 1, big + 3]), target=target)
     assert [y.tolist() for y in results] == [[-1, 3], [False, True], [big, big + 1], [big + 3]]
+
+
+BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_cast_to_bfloat16_rounds_to_the_nearest_even(target):
+    model = parse_onnx("g (float[n] x) => (float[] y) { b = Cast<to = 16>(x) y = Cast<to = 1>(b) }")
+    # Every sign, exponent and mantissa of a normal number, at a tie and on both sides of it.
+    tops = np.arange(1 << 16, dtype=np.uint32)
+    tops = tops[(tops & 0x7F80 != 0) & (tops & 0x7F80 != 0x7F80)]
+    x = (tops[:, None] << 16 | np.uint32([0, 0x7FFF, 0x8000, 0x8001])).view(np.float32)
+    x = np.float32([*x.ravel(), 0, np.inf, -np.inf, np.nan])
+    got = relayq.build(*from_onnx(model), target=target)(x)
+    np.testing.assert_array_equal(got, x.astype(BFLOAT16).astype(np.float32))
+
+
+def test_a_bfloat16_model_takes_either_type_and_gives_float32():
+    weight, x = normal(4, 3).astype(BFLOAT16), normal(2, 4).astype(BFLOAT16)
+    model = parse_onnx("g (bfloat16[2, 4] x) => (bfloat16[] y) { y = MatMul(x, w) }", w=weight)
+    built = relayq.build(*from_onnx(model), target="reference")
+    for given in x, np.float32(x):
+        np.testing.assert_allclose(built(given), np.float32(x) @ np.float32(weight), rtol=1e-5)

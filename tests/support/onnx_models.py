@@ -17,7 +17,8 @@ def normal(*shape):
 
 def parse_onnx(text, opset=18, **initializers):
     """A model from a graph in ONNX's text syntax, followed by any functions of `local`."""
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
+    others = ', "com.microsoft" : 1' * ("com.microsoft" in text)
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1{others}]>'
     model = onnx.parser.parse_model(f"{header}\n{text}")
     model.graph.initializer.extend(map(_tensor, initializers, initializers.values()))
     return model
@@ -44,6 +45,23 @@ def one_node(op_type, *operands, opset=19, outputs=1, symbolic=False, **attrs):
     )
     imports = [helper.make_opsetid("", opset)]
     return helper.make_model(graph, opset_imports=imports, ir_version=10), {"x": x}
+
+
+def microsoft_node(op_type, *operands, fed=1, outputs=(0,), **attrs):
+    """The same in ONNX Runtime's domain, with `fed` operands as inputs and only some outputs."""
+    names = [f"x{n}" * (value is not None) for n, value in enumerate(operands)]
+    feed = {name: np.array(x) for name, x in zip(names[:fed], operands, strict=False) if name}
+    results = [f"y{n}" * (n in outputs) for n in range(max(outputs) + 1)]
+    kinds = {name: helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in feed.items()}
+    graph = helper.make_graph(
+        [helper.make_node(op_type, names, results, domain="com.microsoft", **attrs)],
+        "g",
+        [helper.make_tensor_value_info(name, kinds[name], x.shape) for name, x in feed.items()],
+        [onnx.ValueInfoProto(name=name) for name in results if name],
+        [_tensor(name, x) for name, x in zip(names[fed:], operands[fed:], strict=True) if name],
+    )
+    imports = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10), feed
 
 
 def op_names(mod):

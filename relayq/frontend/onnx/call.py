@@ -17,7 +17,18 @@ from onnx import NodeProto
 from relayq.errors import Error
 from relayq.frontend.builder import Builder
 from relayq.frontend.onnx.precision import computed_dtype
-from relayq.ir import Array, Condition, Dim, Node, Origin, Shape, const, free_vars
+from relayq.ir import (
+    Array,
+    Condition,
+    Dim,
+    Node,
+    Origin,
+    Shape,
+    Symbolic,
+    TensorType,
+    const,
+    free_vars,
+)
 
 if TYPE_CHECKING:
     from relayq.frontend.onnx.scope import Scope
@@ -47,6 +58,8 @@ class Chunks:
 
 
 Value: TypeAlias = Node | Tensors | Stacked | Chunks
+# What an If goes by: a size that is 0 or 1, or a tensor where the data decide.
+Flag: TypeAlias = Symbolic | Node
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]
 C = TypeVar("C", bound=Converter)
 
@@ -59,6 +72,17 @@ class Unsupported(Error):
 
 class NodeError(Error):
     """An error whose message names the node already."""
+
+
+class RanksDiffer(Error):
+    """ONNX allows what no one type here can describe. With the flag known, one can."""
+
+    def __init__(self, a: TensorType, b: TensorType, flag: Flag) -> None:
+        super().__init__(
+            f"a result is either {a} or {b}, and must have one rank; "
+            "if that depends on the inputs' shapes, fix them with `shape=`"
+        )
+        self.flag = flag
 
 
 class NeedsValues(Exception):
@@ -74,6 +98,11 @@ def converts(*op_types: str) -> Callable[[C], C]:
         return converter
 
     return register
+
+
+def converts_microsoft(*op_types: str) -> Callable[[C], C]:
+    """For the operators of ONNX Runtime's own domain."""
+    return converts(*(f"com.microsoft.{op_type}" for op_type in op_types))
 
 
 def supports(condition: object, what: str) -> None:

@@ -13,6 +13,8 @@ from relayq.ir.verifier import MAX_NESTING
 # Those that inlining and unrolling make. What the file spells out is not counted.
 MAX_MADE_NODES = 100_000
 MAX_LOOP_NESTING = 8
+# Each converts the rest of a graph twice.
+MAX_FORKS = 64
 _LOOPS = ("Loop", "Scan", "SequenceMap")
 
 # The graphs that a call gives a function as attributes, each with those that it can name itself.

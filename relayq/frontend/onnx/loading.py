@@ -113,7 +113,9 @@ def _dense(values: Array, indices: Array, shape: Sequence[int]) -> Array:
 
 
 def dtype_name(element_type: int) -> str:
-    """NumPy's name for an ONNX element type that the IR has."""
+    """NumPy's name for an ONNX element type that the IR has. bfloat16 is held as float32."""
+    if element_type == TensorProto.BFLOAT16:
+        return "float32"
     known = element_type in onnx.helper.get_all_tensor_dtypes()
     name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name if known else "undefined"
     if name not in DTYPES:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from relayq.ir import Array
+from relayq import ops
+from relayq.ir import Array, Node, const
 
 
 def computed_dtype(declared: str) -> str:
@@ -11,3 +12,13 @@ def computed_dtype(declared: str) -> str:
 
 def computed_array(value: Array) -> Array:
     return value.astype(np.float32) if value.dtype == np.float16 else value
+
+
+def rounded_to_bfloat16(x: Node) -> Node:
+    """The nearest float32 of 8 bits, by Veltkamp's splitting. Large ones shrink meanwhile."""
+    size = ops.absolute(x)
+    factor = ops.where(ops.less(const(1.0), size), const(2.0**20), const(1.0))
+    small = x / factor
+    spread = small * 2.0**16 + small
+    rounded = (spread - (spread - small)) * factor
+    return ops.where(ops.less(size, const(np.inf, "float32")), rounded, x)

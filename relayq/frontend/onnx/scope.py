@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,12 +22,16 @@ from relayq.frontend.onnx.call import (
     Call,
     Chunks,
     Converter,
+    Flag,
     NodeError,
+    RanksDiffer,
     Stacked,
     Tensors,
     Unsupported,
     Value,
 )
+from relayq.frontend.onnx.converters.branches import either
+from relayq.frontend.onnx.limits import MAX_FORKS
 from relayq.frontend.onnx.loading import Source, reads, schedule
 from relayq.frontend.onnx.precision import computed_array
 from relayq.frontend.onnx.state import ExposedState
@@ -47,6 +52,7 @@ class Model:
     # For each loop, the (state, axis) pairs whose size its body changes. A loop around it converts
     # it again, and would take exponential time if it had to find them again.
     varying: dict[tuple[Origin, int], set[tuple[int, int]]] = field(default_factory=dict)
+    forks: int = 0
 
 
 def default_opset(imports: Iterable[OperatorSetIdProto], otherwise: int) -> int:
@@ -73,6 +79,8 @@ class Scope:
     depth: int = 0
     # How many times the graph is unrolled.
     copies: int = 1
+    # The values that flags have wherever this graph runs.
+    taken: Mapping[Flag, bool] = field(default_factory=dict)
     nodes: Sequence[NodeProto] = field(default=(), init=False)
     outputs: Sequence[str] = field(default=(), init=False)
     # What must hold for a tensor to have the rank that we gave it, where only Reshapes read it.
@@ -125,25 +133,67 @@ class Scope:
         with self.model.builder.arithmetic.conditionally():
             return inner.run_graph(graph)
 
+    def assuming(self, flag: Flag, value: bool) -> Scope:
+        opposite = {} if isinstance(flag, Node) else {1 - flag: not value}
+        return replace(self, taken={**self.taken, flag: value, **opposite})  # type: ignore[dict-item]
+
     def _run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         self.nodes, self.outputs = schedule(nodes, outputs, self.values), outputs
-        for node in self.nodes:
+        for index, node in enumerate(self.nodes):
+            start = self.model.builder.now
             try:
-                self._convert(node)
-            except NodeError:
-                raise
-            except CONVERSION_FAULTS as e:
-                if self.origin is not None:
+                with self._naming_faults(node):
+                    self._convert(node)
+            except NodeError as problem:
+                cause = problem.__cause__
+                if not isinstance(cause, RanksDiffer) or not self._may_fork(cause.flag, start):
                     raise
-                name = node.name or next(filter(None, node.output))
-                raise NodeError(f"cannot import the {node.op_type} node {name!r}: {e}") from e
+                with self._naming_faults(node):
+                    return self._fork(cause.flag, self.nodes[index:])
         return [self.values[name] for name in outputs]
 
+    @contextlib.contextmanager
+    def _naming_faults(self, node: NodeProto) -> Iterator[None]:
+        try:
+            yield
+        except NodeError:
+            raise
+        except CONVERSION_FAULTS as e:
+            if self.origin is not None:
+                raise
+            name = node.name or next(filter(None, node.output))
+            raise NodeError(f"cannot import the {node.op_type} node {name!r}: {e}") from e
+
+    def _may_fork(self, flag: Flag, start: int) -> bool:
+        """Whether the flag has its value before the node that began at `start` runs."""
+        if flag in self.taken or self.model.forks >= MAX_FORKS:
+            return False
+        if isinstance(flag, Node):
+            return any(flag is value for value in self.values.values())
+        return not self.model.builder.is_inner(flag, start)
+
+    def _fork(self, flag: Flag, rest: Sequence[NodeProto]) -> list[Value]:
+        """Convert the rest of the graph once for each value of a flag that decides a rank."""
+        self.model.forks += 1
+
+        def side(value: bool) -> list[Value]:
+            inner = replace(self.assuming(flag, value), values=self.values.new_child())
+            inner.in_body, inner.rank_conditions = True, dict(self.rank_conditions)
+            with self.model.builder.arithmetic.conditionally():
+                return inner._run(rest, self.outputs)
+
+        call = self._call(rest[0])
+        results = either(call, flag, side)
+        self._define(dict(zip(self.outputs, results, strict=True)), call.origin)
+        return [self.values[name] for name in self.outputs]
+
+    def _call(self, node: NodeProto) -> Call:
+        layer, alias = self.source_name(next(filter(None, node.output))), node.name
+        origin = self.origin or Origin(layer, node.op_type, alias and self.prefix + alias)
+        return Call(self, node, origin)
+
     def _convert(self, node: NodeProto) -> None:
-        first = next(filter(None, node.output))
-        layer = self.source_name(first)
-        origin = self.origin or Origin(layer, node.op_type, node.name and self.prefix + node.name)
-        call = Call(self, node, origin)
+        first, call = next(filter(None, node.output)), self._call(node)
         inputs = [self.values[name] if name else None for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -155,7 +205,7 @@ class Scope:
         wanted = [(index, name) for index, name in enumerate(node.output) if name]
         given = {name: v for i, name in wanted if i < len(results) and (v := results[i])}
         require(len(given) == len(wanted), f"it has {len(results)} outputs, not {len(node.output)}")
-        self._define(given, origin)
+        self._define(given, call.origin)
         floats = (self.declared.get(name) for name in node.input)
         if declared := call.declared or next((name for name in floats if name in FLOATS), None):
             self.declared.update(

@@ -4,12 +4,14 @@ import functools
 import math
 
 import numpy as np
+from onnx import TensorProto
 
 from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.compose import scalar
 from relayq.frontend.onnx.call import Call, converts, supports
 from relayq.frontend.onnx.loading import dtype_name
+from relayq.frontend.onnx.precision import rounded_to_bfloat16
 from relayq.ir import Node, const
 from relayq.ops import special
 
@@ -181,7 +183,8 @@ def _cast(call: Call, x: Node, declared: str) -> Node:
 
 @converts("Cast")
 def cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    return _cast(call, x, dtype_name(to))
+    y = _cast(call, x, dtype_name(to))
+    return rounded_to_bfloat16(y) if to == TensorProto.BFLOAT16 else y
 
 
 @converts("CastLike")

@@ -34,8 +34,8 @@ def attention(
 ) -> list[Node]:
     packed = query.rank == 3
     if packed:
-        query = _split_heads(query, q_num_heads)
-        key, value = _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
+        query = split_heads(query, q_num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     offset = const(0, "int64")
     if past_key is not None and past_value is not None:
         offset = compose.size_scalar(past_key.shape[2])
@@ -59,18 +59,22 @@ def attention(
         scale = depth**-0.5
     elif scale is None:
         query, scale = query / ops.sqrt(compose.size_scalar(query.shape[3], query.dtype)), 1.0
-    k, v = (_repeat_heads(compose.cast(x, query.dtype), query.shape[1]) for x in (key, value))
-    y, *stages = _attend(query, k, v, bias, scale, softcap, may_be_empty, whole=not call.wants(3))
-    y = compose.flatten(compose.move_axis(y, 1, 2), 2) if packed else y
+    k, v = (repeat_heads(compose.cast(x, query.dtype), query.shape[1]) for x in (key, value))
+    y, *stages = attend(query, k, v, bias, scale, softcap, may_be_empty, whole=not call.wants(3))
+    y = joined_heads(y) if packed else y
     return [y, key, value, stages[qk_matmul_output_mode]]
 
 
-def _split_heads(x: Node, heads: int) -> Node:
-    require(heads > 0, "inputs with three axes need q_num_heads and kv_num_heads")
+def split_heads(x: Node, heads: dims.Dim) -> Node:
+    require(heads != 0, "inputs with three axes need the numbers of their heads")
     return compose.move_axis(compose.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
 
-def _repeat_heads(x: Node, heads: dims.Dim) -> Node:
+def joined_heads(x: Node) -> Node:
+    return compose.flatten(compose.move_axis(x, 1, 2), 2)
+
+
+def repeat_heads(x: Node, heads: dims.Dim) -> Node:
     if x.shape[1] == heads:
         return x
     groups = (*x.shape[:2], heads // x.shape[1], *x.shape[2:])
@@ -93,16 +97,16 @@ def _bias(mask: Node | None, allowed: list[Node], key: Node, *, pads: bool) -> N
     return ops.where(visible, bias or scalar(0, key), scalar(-math.inf, key))
 
 
-def _attend(
+def attend(
     query: Node,
     key: Node,
     value: Node,
     bias: Node | None,
     scale: float,
-    softcap: float,
-    may_be_empty: bool,
+    softcap: float = 0.0,
+    may_be_empty: bool = False,
     *,
-    whole: bool,
+    whole: bool = True,
 ) -> list[Node]:
     """The result, then the scores as multiplied, capped, masked and normalized."""
     scores = ops.matmul(query, compose.move_axis(key, 2, 3)) * scale

@@ -1,4 +1,4 @@
-"""If, Loop and Scan."""
+"""Loop and Scan, and what they share with If."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,105 +7,44 @@ import numpy as np
 from onnx import GraphProto
 
 from relayq import ops
-from relayq.errors import Error
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import (
     Call,
-    NodeError,
     Stacked,
     Tensors,
-    Unsupported,
     Value,
     converts,
     supports,
 )
 from relayq.frontend.onnx.converters.sequences import rows
-from relayq.ir import Condition, Dim, Function, Node, TensorType, const, dims
+from relayq.ir import Dim, Node, TensorType, const, dims
 from relayq.ir.types import require
 from relayq.ops import control
 
 # From the iteration, the flag and the state, to the flag, the state and the rows.
 Step = Callable[[Node, Node, list[Value]], Sequence[Value]]
 
-_STATIC_HINT = "if that depends on the inputs' shapes, fix them with `shape=`"
 
-
-class RanksDiffer(Error):
-    """ONNX allows what no type here can describe."""
-
-
-def _tensor(value: Value) -> Node:
+def as_tensor(value: Value) -> Node:
     return value if isinstance(value, Node) else rows(value)
 
 
-def _like(model: Value, node: Node) -> Value:
+def like(model: Value, node: Node) -> Value:
     return node if isinstance(model, Node) else Stacked(node)
 
 
-def _results(node: Node, models: Sequence[Value]) -> list[Value]:
-    return [_like(model, node[index]) for index, model in enumerate(models)]
+def results_like(node: Node, models: Sequence[Value]) -> list[Value]:
+    return [like(model, node[index]) for index, model in enumerate(models)]
 
 
-def _common_type(call: Call, start: int, a: TensorType, b: TensorType) -> TensorType:
+def common_type(call: Call, start: int, a: TensorType, b: TensorType) -> TensorType:
     """A type, as seen from outside a body, for a tensor that has either of two."""
-    if (a.dtype, a.rank) != (b.dtype, b.rank):
-        raise RanksDiffer(f"a result is either {a} or {b}, and must have one rank; {_STATIC_HINT}")
+    supports(a.dtype == b.dtype, f"a result that is either {a} or {b}")
     builder = call.builder
     return a.with_shape(
         m if m == n and not builder.is_inner(m, start) else builder.data_symbol("size")
         for m, n in zip(a.shape, b.shape, strict=True)
     )
-
-
-def _branches(
-    call: Call, start: int, graphs: Sequence[GraphProto]
-) -> tuple[list[list[Value]], list[list[Condition]]]:
-    """The results and the conditions of each.
-
-    A branch may be for other sizes than the inputs were given, as one for each sample rate is. It
-    then has no meaning, and only the call that takes it is refused.
-    """
-    values: dict[int, list[Value]] = {}
-    conditions: list[list[Condition]] = []
-    for number, graph in enumerate(graphs):
-        with call.builder.conditions_apart() as found:
-            try:
-                values[number] = call.scope.subgraph(graph, [], body=True)
-            except NodeError as problem:
-                is_our_limit = isinstance(problem.__cause__, Unsupported | RanksDiffer)
-                if is_our_limit or (number and not values):
-                    raise
-                reason = f"took a branch that does not fit the inputs' shapes: {problem}"
-                found[:] = [call.condition(0, "equal", 1, reason)]
-        conditions.append(found)
-    some = next(iter(values.values()))
-    results = [values.get(n) or [_blank(call, start, value) for value in some] for n in range(2)]
-    return results, conditions
-
-
-def _blank(call: Call, start: int, value: Value) -> Value:
-    """Stands for a result that is never computed."""
-    like = _tensor(value)
-    shape = [0 if call.builder.is_inner(size, start) else size for size in like.shape]
-    fill = const(np.nan if compose.is_float(like) else 0, like.dtype)
-    return _like(value, compose.broadcast_to(fill, shape))
-
-
-@converts("If")
-def if_(
-    call: Call, condition: Node, *, then_branch: GraphProto, else_branch: GraphProto
-) -> list[Value]:
-    if (known := call.builder.number(condition)) is not None:
-        return call.scope.subgraph(then_branch if known.item() else else_branch, [], body=False)
-    start = call.builder.now
-    values, conditions = _branches(call, start, (then_branch, else_branch))
-    yes, no = (call.accept(*map(_tensor, branch)) for branch in values)
-    types = [_common_type(call, start, a.tensor, b.tensor) for a, b in zip(yes, no, strict=True)]
-    branches, captured = call.builder.close(start, [], yes, no)
-    then, otherwise = map(Function.with_conditions, branches, conditions)
-    flag = compose.reshape(condition, ())
-    node = control.if_(flag, *captured, then=then, otherwise=otherwise, results=types)
-    return _results(node, values[0])
 
 
 @converts("Loop")
@@ -139,8 +78,8 @@ def _loop(call: Call, limit: Node, go_on: Node, state: list[Value], step: Step) 
         iteration, flag = _counter_and_flag(call)
         params = [_state_param(call, n, x, varying) for n, x in enumerate(initial)]
         with builder.conditions_apart() as conditions:
-            again, *values = step(iteration, flag, list(map(_like, state, params)))
-        outputs = call.accept(compose.reshape(_tensor(again), ()), *map(_tensor, values))
+            again, *values = step(iteration, flag, list(map(like, state, params)))
+        outputs = call.accept(compose.reshape(as_tensor(again), ()), *map(as_tensor, values))
         changed = _changed_sizes(params, outputs[1:])
         if changed <= varying:
             break
@@ -148,26 +87,28 @@ def _loop(call: Call, limit: Node, go_on: Node, state: list[Value], step: Step) 
 
     count = _trip_count(call, limit, go_on, outputs[0], flag)
     results = [
-        _common_type(call, start, x.tensor, x.tensor) for x in (*params, *outputs[1 + carried :])
+        common_type(call, start, x.tensor, x.tensor) for x in (*params, *outputs[1 + carried :])
     ]
     results[carried:] = [row.with_shape((count, *row.shape)) for row in results[carried:]]
     (body,), captured = builder.close(start, [iteration, flag, *params], outputs)
     body = body.with_conditions(conditions)
     operands = (compose.reshape(limit, ()), compose.reshape(go_on, ()), *initial, *captured)
-    return _results(control.loop(*operands, body=body, carried=carried, results=results), values)
+    return results_like(
+        control.loop(*operands, body=body, carried=carried, results=results), values
+    )
 
 
 def _initial_tensors(call: Call, state: list[Value], step: Step) -> list[Node]:
     """An empty sequence has no shape of its own: a trial of the body shows what goes into it."""
     empty = Tensors(())
     if empty not in state:
-        return list(map(_tensor, state))
+        return list(map(as_tensor, state))
     start = call.builder.now
     tensors = []
     with call.builder.conditions_apart():
         _, *trial = step(*_counter_and_flag(call), state)
     for before, after in zip(state, trial, strict=False):
-        tensor = _tensor(after if before == empty else before)
+        tensor = as_tensor(after if before == empty else before)
         if before == empty:
             inner = any(call.builder.is_inner(size, start) for size in tensor.shape[1:])
             supports(not inner, "a sequence of tensors whose shapes depend on the iteration")
@@ -248,7 +189,7 @@ def _scan(
         return [flag, *call.scope.subgraph(body, [*state, *items], body=True)]
 
     results = _loop(call, compose.size_scalar(steps), const(True), list(operands[:carried]), step)
-    for n, stack in enumerate(map(_tensor, results[carried:])):
+    for n, stack in enumerate(map(as_tensor, results[carried:])):
         stack = compose.flip(stack, 0) if _entry(scan_output_directions, n) else stack
         results[carried + n] = compose.move_axis(stack, 0, _entry(scan_output_axes, n))
     return results

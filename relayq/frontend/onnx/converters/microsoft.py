@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from relayq import ops
 from relayq.frontend import compose
-from relayq.frontend.onnx.call import C, Call, converts
+from relayq.frontend.onnx.call import Call, converts_microsoft
 from relayq.frontend.onnx.converters import linear, recurrent, windows
 from relayq.frontend.onnx.converters.quantized import (
     dequantize_linear,
@@ -24,10 +24,6 @@ from relayq.ir import Node, const
 from relayq.ir.types import require
 
 Operand = Node | None
-
-
-def _microsoft(*op_types: str) -> Callable[[C], C]:
-    return converts(*(f"com.microsoft.{op_type}" for op_type in op_types))
 
 
 def _three(operands: Sequence[Operand]) -> tuple[Node, Node, Operand]:
@@ -48,28 +44,28 @@ def _between_conversions(
     return quantize_linear(call, y, scale, zero_point or const(0, tensors[0][0].dtype))
 
 
-@_microsoft("QLinearAdd", "QLinearMul")
+@converts_microsoft("QLinearAdd", "QLinearMul")
 def binary(call: Call, *operands: Operand) -> Node:
     op = ops.add if call.op_type == "QLinearAdd" else ops.multiply
     return _between_conversions(call, operands, 2, op)
 
 
-@_microsoft("QLinearSigmoid")
+@converts_microsoft("QLinearSigmoid")
 def sigmoid(call: Call, *operands: Operand) -> Node:
     return _between_conversions(call, operands, 1, ops.sigmoid)
 
 
-@_microsoft("QLinearLeakyRelu")
+@converts_microsoft("QLinearLeakyRelu")
 def leaky_relu(call: Call, *operands: Operand, alpha: float = 0.01) -> Node:
     return _between_conversions(call, operands, 1, lambda x: ops.leaky_relu(x, alpha=alpha))
 
 
-@_microsoft("QLinearWhere")
+@converts_microsoft("QLinearWhere")
 def where(call: Call, condition: Node, *operands: Operand) -> Node:
     return _between_conversions(call, operands, 2, lambda a, b: ops.where(condition, a, b))
 
 
-@_microsoft("QLinearSoftmax")
+@converts_microsoft("QLinearSoftmax")
 def softmax(call: Call, *operands: Operand, opset: int, axis: int = -1) -> Node:
     def compute(x: Node) -> Node:
         first = compose.from_front(axis, x.rank)
@@ -79,7 +75,7 @@ def softmax(call: Call, *operands: Operand, opset: int, axis: int = -1) -> Node:
     return _between_conversions(call, operands, 1, compute)
 
 
-@_microsoft("QLinearConcat")
+@converts_microsoft("QLinearConcat")
 def concat(call: Call, scale: Node, zero_point: Node, *parts: Operand, axis: int) -> Node:
     def compute(*floats: Node) -> Node:
         return compose.concatenate(floats, compose.from_front(axis, floats[0].rank))
@@ -88,7 +84,7 @@ def concat(call: Call, scale: Node, zero_point: Node, *parts: Operand, axis: int
     return _between_conversions(call, [*parts, scale, zero_point], len(parts) // 3, compute)
 
 
-@_microsoft("QLinearAveragePool", "QLinearGlobalAveragePool")
+@converts_microsoft("QLinearAveragePool", "QLinearGlobalAveragePool")
 def average_pool(call: Call, *operands: Operand, channels_last: int = 0, **pool: Any) -> Node:
     def compute(x: Node) -> Node:
         axis = -1 if channels_last else 1
@@ -100,7 +96,7 @@ def average_pool(call: Call, *operands: Operand, channels_last: int = 0, **pool:
     return _between_conversions(call, operands, 1, compute)
 
 
-@_microsoft("QGemm")
+@converts_microsoft("QGemm")
 def gemm(
     call: Call, *operands: Operand, alpha: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Node:
@@ -113,7 +109,7 @@ def gemm(
     return quantize_linear(call, y, scale, zero_point or const(0, a[0].dtype)) if scale else y
 
 
-@_microsoft("MatMulIntegerToFloat")
+@converts_microsoft("MatMulIntegerToFloat")
 def matmul_to_float(
     call: Call, a: Node, b: Node, a_scale: Node, b_scale: Node, *rest: Operand
 ) -> Node:
@@ -124,13 +120,13 @@ def matmul_to_float(
     return y + bias if bias else y
 
 
-@_microsoft("DynamicQuantizeMatMul")
+@converts_microsoft("DynamicQuantizeMatMul")
 def dynamic_matmul(call: Call, a: Node, b: Node, b_scale: Node, *rest: Operand) -> Node:
     codes, scale, zero_point = dynamic_quantize_linear(call, a)
     return matmul_to_float(call, codes, b, scale, b_scale, zero_point, *rest)
 
 
-@_microsoft("DynamicQuantizeLSTM")
+@converts_microsoft("DynamicQuantizeLSTM")
 def dynamic_lstm(call: Call, x: Node, *operands: Operand, **attrs: Any) -> list[Node]:
     """In float, on the dequantized weights: no kernel rounds a state as ONNX Runtime does."""
     require(len(operands) == 11, "it takes 12 inputs")

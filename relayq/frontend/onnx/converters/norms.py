@@ -32,6 +32,7 @@ def batch_norm(
 ) -> list[Node]:
     gain, bias, *running = (compose.flatten(compose.cast(p, x.dtype)) for p in parameters)
     data = x if spatial and x.rank > 1 else compose.flatten(x, 1)
+    call.require(data.shape[1], "equal", gain.shape[0], "takes a channel for each of its gains")
     statistics = running
     if training_mode:
         axes = [axis for axis in range(data.rank) if axis != 1]
