@@ -14,6 +14,7 @@ from relayq.errors import Error
 from relayq.frontend.mxnet.sources import checkpoints_beside
 from relayq.ir import Array, IRModule, specialize
 from relayq.passes.bind import BindParams, BorrowParams
+from relayq.runtime import kinds
 from relayq.runtime.files import as_path, quoted
 from relayq.runtime.paging import paged
 from relayq.runtime.shapes import given_sizes
@@ -21,7 +22,14 @@ from relayq.runtime.state import with_state
 
 Shapes = dict[str | None, tuple[int, ...]]  # None stands for the only input
 
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+_KIND_OF_SUFFIX = {
+    ".json": kinds.MXNET,
+    ".onnx": kinds.ONNX,
+    ".params": kinds.MXNET,
+    ".pt2": kinds.PT2,
+    ".rq": kinds.RELAYQ,
+    ".tflite": kinds.TFLITE,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,25 +113,20 @@ def read(
     name: str, weights: str | None = None, shapes: Shapes | None = None, allow_code: bool = False
 ) -> IRModule:
     path, shapes = as_path(name), shapes or {}
-    suffix = path.suffix.lower()
-    if suffix in (".json", ".params"):
+    kind = _kind_to_read(name)
+    if kind is kinds.MXNET:
         mod, params = _from_mxnet(path, weights, shapes)
         return BindParams(params)(mod)
     if weights is not None:
         raise Error(f"--params is for MXNet models; {quoted(path)} holds its own weights")
-    if suffix in _CHECKPOINT_SUFFIXES:
-        raise Error(
-            f"{quoted(path)} is a checkpoint, not a graph; export the model to ONNX, or to a .pt2 "
-            "file with torch.export.save. For a Hugging Face model, name its folder"
-        )
-    if suffix == ".rq":
+    if kind is kinds.RELAYQ:
         return _with_shapes(relayq.load(path), shapes)
-    if _is_of_transformers(name):
+    if kind is kinds.TRANSFORMERS:
         mod, params = relayq.frontend.from_transformers(name)
-    elif suffix == ".pt2":
+    elif kind is kinds.PT2:
         mod, params = relayq.frontend.from_pytorch(path, allow_code=allow_code)
     else:
-        load = relayq.frontend.from_tflite if suffix == ".tflite" else relayq.frontend.from_onnx
+        load = relayq.frontend.from_tflite if kind is kinds.TFLITE else relayq.frontend.from_onnx
         named = {} if None in shapes else {str(name): shape for name, shape in shapes.items()}
         mod, params = load(path, named or None)
         shapes = {} if named else shapes
@@ -132,15 +135,16 @@ def read(
     return _with_shapes(BorrowParams(params)(mod), shapes)
 
 
-def _is_of_transformers(name: str) -> bool:
-    """A folder with its configuration, or OWNER/MODEL that is no file's name mistyped."""
-    if os.path.lexists(name):
-        return os.path.isfile(os.path.join(name, "config.json"))
+def _kind_to_read(name: str) -> kinds.Kind:
+    """By its contents, else by its name. The reader of ONNX says what any other file is."""
+    if found := kinds.kind_of(name, by_name=False):
+        return found
+    if named := _KIND_OF_SUFFIX.get(Path(name).suffix.lower()):
+        return named
+    # OWNER/MODEL, unless it is a file's name mistyped.
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
-    is_file_name = name.lower().endswith((".onnx", ".pt2", ".tflite")) or os.path.isdir(
-        os.path.dirname(name)
-    )
-    return bool(is_hub_name) and not is_file_name
+    is_path = os.path.isdir(os.path.dirname(name)) or kinds.kind_of_suffix(name)
+    return kinds.TRANSFORMERS if is_hub_name and not is_path else kinds.ONNX
 
 
 def _from_mxnet(

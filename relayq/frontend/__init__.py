@@ -11,6 +11,7 @@ from relayq.frontend.pytorch import from_pytorch
 from relayq.frontend.tflite import from_tflite
 from relayq.frontend.transformers import from_transformers
 from relayq.ir import Array, IRModule
+from relayq.runtime import kinds
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -31,4 +32,5 @@ def from_onnx(
     """
     from relayq.frontend.onnx import import_model  # noqa: PLC0415 - `onnx` is slow to load
 
-    return import_model(model, shape, expose_state=expose_state)
+    with kinds.expecting(kinds.ONNX, model):
+        return import_model(model, shape, expose_state=expose_state)

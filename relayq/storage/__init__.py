@@ -11,7 +11,7 @@ from relayq.errors import Error
 from relayq.ir import IRModule, require_module, verify
 from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
-from relayq.runtime import paging
+from relayq.runtime import kinds, paging
 from relayq.runtime.files import PathLike, atomic_write, open_input, quoted, read_all
 from relayq.runtime.limits import require_memory
 from relayq.runtime.system import IMPORTING
@@ -33,11 +33,12 @@ def save(mod: IRModule, path: PathLike) -> None:
 
 def load(path: PathLike) -> IRModule:
     """Read what `save` wrote. Nothing in the file is executed."""
-    contents = _contents(path)
-    try:
-        mod = _migrated(*_read(contents))
-    except Error as problem:
-        raise Error(f"cannot load the model {quoted(path)}: {problem}") from None
+    with kinds.expecting(kinds.RELAYQ, path):
+        contents = _contents(path)
+        try:
+            mod = _migrated(*_read(contents))
+        except Error as problem:
+            raise Error(f"cannot load the model {quoted(path)}: {problem}") from None
     if "main" in mod.functions:
         note_file(mod.main, container.digest_of(contents))
     return mod

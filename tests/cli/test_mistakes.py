@@ -29,7 +29,7 @@ def contents():
         ("inspect half.onnx", r"half\.onnx.*truncated"),
         ("inspect half.rq", r"half\.rq.*truncated"),
         ("inspect pointer.rq", r"pointer\.rq.*Git LFS"),
-        ("inspect weights.pth", "torch.export.save"),
+        ("inspect models/absent.pth", r"absent\.pth.*No such file"),
         ("inspect int8.rq --params a.params", "for MXNet"),
         ("inspect int8.rq --shape 1,3,8,8", r"--shape gives \(1, 3, 8, 8\)"),
         ("inspect int8.rq --shape z=1,1,8,8", "no input 'z', only"),

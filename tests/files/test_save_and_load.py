@@ -120,7 +120,8 @@ def crafted(graph, version=1):
     ("contents", "message"),
     [
         (lambda: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (lambda: (DIGITS / "model.onnx").read_bytes(), "not a .rq file"),
+        (lambda: (DIGITS / "model.onnx").read_bytes(), "is an ONNX model"),
+        (lambda: b"<html>Not found</html>", "not a .rq file"),
         (lambda: crafted({}, version=3), "version 3.*upgrade relayq"),
         (lambda: crafted(b" " * (container.MAX_GRAPH_BYTES + 1)), "graph is over"),
         (lambda: crafted(b"[" * 10**5), "cannot be decoded"),

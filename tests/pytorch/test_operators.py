@@ -161,7 +161,7 @@ def test_arithmetic_on_sizes_is_pythons():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (torch.randn_like, r"randn_like.default \(random\)"),
+        (torch.randn_like, r"random aten.randn_like.default \(1x\)"),
         (torch.fft.fft, "returns complex numbers"),
         (lambda x: torch.view_as_real(torch.fft.fft(x) + 1), "unsupported operators: .*add"),
         (lambda x: x[x[:, 0] > 0, torch.tensor([1])], "with a mask among other indices"),

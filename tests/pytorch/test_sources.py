@@ -117,7 +117,7 @@ def test_a_file_that_is_no_program_is_named(tmp_path):
     with pytest.raises(relayq.Error, match=r"cannot read .*model\.pt2.*No such file"):
         from_pytorch(path)
     torch.save(nn.Linear(4, 2).state_dict(), path)
-    with pytest.raises(relayq.Error, match=r"model\.pt2.*for a checkpoint, load it"):
+    with pytest.raises(relayq.Error, match=r"model\.pt2' is a checkpoint.*load it"):
         from_pytorch(path)
     torch.export.save(torch.export.export(nn.Linear(4, 2), (X,)), path)
     path.write_bytes(path.read_bytes()[:-200])
@@ -156,7 +156,11 @@ def special(x):
         (function(lambda x: None), X, "returns no tensor"),
         (function(nn.functional.dropout), X, "training=self.training"),
         (function(lambda x: x if x.sum() > 0 else -x), X, r"torch.cond.*\n.*test_sources.py:\d+"),
-        (nn.Sequential(function(special)), X, r"operators: aten.linalg_qr\S* in '0', \S*digamma"),
+        (
+            nn.Sequential(function(special)),
+            X,
+            r"qr\S* \(1x\) in '0'; \S*digamma\S* \(1x\)",
+        ),
     ],
 )
 def test_what_cannot_be_imported_is_explained(module, example, message):

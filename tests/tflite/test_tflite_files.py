@@ -1,6 +1,7 @@
 """Whole files: their ends, what is refused, and the commands."""
 
 import contextlib
+import copy
 import re
 
 import numpy as np
@@ -11,7 +12,7 @@ from relayq.cli import main
 from relayq.frontend import from_tflite
 from support import REPOSITORY
 from support.bundles import Built, float_instructions
-from support.tflite import Net, by_litert, options
+from support.tflite import Net, by_litert, flatbuffers, options, schema
 
 
 def classifier():
@@ -66,6 +67,26 @@ def test_every_unsupported_operator_is_named():
     net("Detect", net("SVDF", net("SVDF", net.input(2))))
     with pytest.raises(relayq.Error, match=r"SVDF \(2x\), the custom 'Detect' \(1x\)"):
         from_tflite(net.written("float32"))
+
+
+def test_those_in_a_loops_body_are_counted_too():
+    net = Net()
+    net(
+        "SVDF",
+        net(
+            "WHILE",
+            net.input(2),
+            options=options("While", condSubgraphIndex=1, bodySubgraphIndex=2),
+        ),
+    )
+    model = schema.ModelT.InitFromPackedBuf(net.written("float32"))
+    inner = copy.copy(model.subgraphs[0])
+    inner.operators = inner.operators[1:]
+    model.subgraphs += [inner, inner]
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    with pytest.raises(relayq.Error, match=r"SVDF \(3x\), WHILE \(1x\)"):
+        from_tflite(bytes(builder.Output()))
 
 
 @pytest.mark.parametrize("form", ["float32", "int8"])

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from relayq.ir import Array, IRModule
+from relayq.runtime import kinds
 
 Parameters: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -26,4 +27,5 @@ def from_mxnet(
     # The converters call `relayq.nn`, which loads this package.
     from relayq.frontend.mxnet.importer import import_model  # noqa: PLC0415
 
-    return import_model(symbol, shape, dtype, arg_params, aux_params)
+    with kinds.expecting(kinds.MXNET, symbol):
+        return import_model(symbol, shape, dtype, arg_params, aux_params)

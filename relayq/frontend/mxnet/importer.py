@@ -1,6 +1,5 @@
 """Converting a symbol, node by node."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from relayq.frontend.mxnet.inputs import checked_shapes, input_types
 from relayq.frontend.mxnet.registry import CONVERTERS, computed_as, convert
 from relayq.frontend.mxnet.sources import load
 from relayq.frontend.narrowing import with_float32_layers
+from relayq.frontend.unsupported import refuse_operators
 from relayq.ir import Array, IRModule, Node, Origin, verify
 from relayq.ir.names import Names
 from relayq.ir.types import require
@@ -45,17 +45,13 @@ def import_model(
 
 def _require_known_operators(graph: Graph) -> None:
     """List them all, so that one attempt shows everything that stands in the way."""
-    unknown = Counter(
+    unknown = (
         operation.op + (f"[{kind}]" if (kind := operation.attrs.get("op_type")) else "")
         for operation in graph.operations
         if not operation.is_variable and operation.op not in CONVERTERS
     )
-    if unknown:
-        listed = ", ".join(f"{name} ({count}x)" for name, count in sorted(unknown.items()))
-        raise Error(
-            f"the model has unsupported operators: {listed}. Import the part before them, "
-            "which symbol.get_internals()['NAME_output'] gives"
-        )
+    advice = "Import the part before them, which symbol.get_internals()['NAME_output'] gives"
+    refuse_operators(unknown, advice)
 
 
 class _Tensors:

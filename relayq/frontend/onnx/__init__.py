@@ -1,7 +1,6 @@
 """The ONNX front end."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,17 +15,22 @@ from relayq.frontend.narrowing import with_float32_layers
 from relayq.frontend.onnx import converters, fallback, functions  # noqa: F401 - fills CONVERTERS
 from relayq.frontend.onnx.call import CONVERTERS, Value
 from relayq.frontend.onnx.inputs import input_types
+from relayq.frontend.onnx.labels import warn_of_indices, with_label_indices
 from relayq.frontend.onnx.limits import require_modest_nesting
 from relayq.frontend.onnx.loading import all_nodes, dtype_name, load, schedule
 from relayq.frontend.onnx.precision import computed_dtype
 from relayq.frontend.onnx.scope import Model, Scope, default_opset
 from relayq.frontend.onnx.state import ExposedState
+from relayq.frontend.unsupported import refuse_operators
 from relayq.ir import Array, IRModule, Node, Origin, verify
 from relayq.ir.types import FLOATS, require
 from relayq.passes.quantization.attributes import SOURCE_SCALES
 from relayq.passes.quantization.imported import realize_given_scales
 from relayq.passes.quantization.source_units import with_source_scales
 from relayq.runtime.state import with_state
+
+_ADVICE = "Export it with standard ONNX operators only, and without a runtime's own optimizations"
+_ADVICE_FOR_TREES = "Trees have no layers to quantize: run them in the library that trained them"
 
 
 def import_model(
@@ -42,7 +46,7 @@ def import_model(
     A caller that passes `constants`, even empty, is asked for more of them by `NeedsValues`.
     `weights` are initializers that the graph is without.
     """
-    source, builder = load(proto), Builder()
+    (source, labels), builder = with_label_indices(load(proto)), Builder()
     graph = source.model.graph
     local = {functions.key(function): function for function in source.model.functions}
     state = ExposedState() if expose_state else None
@@ -82,6 +86,7 @@ def import_model(
         function = with_float32_layers(function, params)
     mod, params = realize_given_scales(verify(IRModule.from_expr(function)), params)
     mod = with_state(mod, state.pairs(outputs) if state else None)
+    warn_of_indices(labels)
     return with_source_scales(mod, _source_scales(source.model)), params
 
 
@@ -115,7 +120,7 @@ def _require_known_operators(scope: Scope, needed: list[NodeProto]) -> None:
     hint = "upgrade the onnx package, or export with an older opset"
     require(scope.opset <= newest, f"the model has opset {scope.opset}, beyond {newest}: {hint}")
     uncalled, pending = dict(scope.model.functions), [(needed, scope.opset)]
-    unknown: Counter[str] = Counter()
+    unknown = []
     for nodes, opset in pending:
         for node in all_nodes(nodes):
             if function := uncalled.pop(functions.key(node), None):
@@ -123,10 +128,6 @@ def _require_known_operators(scope: Scope, needed: list[NodeProto]) -> None:
             elif functions.key(node) not in scope.model.functions:
                 name = functions.qualified_name(node)
                 if name not in CONVERTERS and not fallback.can_run(name, opset):
-                    unknown[name] += 1
-    if unknown:
-        listed = ", ".join(f"{name} ({count}x)" for name, count in sorted(unknown.items()))
-        raise Error(
-            f"the model has unsupported operators: {listed}. Export it with standard ONNX "
-            "operators only, and without a runtime's own optimizations"
-        )
+                    unknown.append(name)
+    is_tree = any("TreeEnsemble" in name for name in unknown)
+    refuse_operators(unknown, _ADVICE_FOR_TREES if is_tree else _ADVICE)

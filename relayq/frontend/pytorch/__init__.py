@@ -4,6 +4,7 @@ from typing import Any
 
 from relayq.errors import Error, require_extra
 from relayq.ir import Array, IRModule
+from relayq.runtime import kinds
 
 
 def from_pytorch(
@@ -21,14 +22,15 @@ def from_pytorch(
     A file is read as data. `allow_code` lets it run code, as a pickle does: use that only for a
     file that is refused without it, and that you trust.
     """
-    require_extra("from_pytorch", "pytorch", "torch", "onnxscript")
-    from relayq.frontend.pytorch import sources  # noqa: PLC0415 - it loads PyTorch
+    with kinds.expecting(kinds.PT2, module):
+        require_extra("from_pytorch", "pytorch", "torch", "onnxscript")
+        from relayq.frontend.pytorch import sources  # noqa: PLC0415 - it loads PyTorch
 
-    if not sources.is_exported(module):
-        return sources.import_module(module, example_inputs, dynamic_shapes)
-    if example_inputs is not None or dynamic_shapes is not None:
-        raise Error(
-            "an exported program has its inputs and shapes already: leave out example_inputs and "
-            "dynamic_shapes, or pass the nn.Module itself"
-        )
-    return sources.import_program(module, allow_code)
+        if not sources.is_exported(module):
+            return sources.import_module(module, example_inputs, dynamic_shapes)
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise Error(
+                "an exported program has its inputs and shapes already: leave out example_inputs "
+                "and dynamic_shapes, or pass the nn.Module itself"
+            )
+        return sources.import_program(module, allow_code)

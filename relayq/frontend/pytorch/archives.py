@@ -28,10 +28,7 @@ def load(path: str | os.PathLike[str], allow_code: bool) -> tuple[Any, list[str]
     with open_input(path, "the model") as file:
         members = _members(file)
         if _PROGRAM not in members and _OLD_PROGRAM not in members:
-            raise Error(
-                f"{where} is truncated, or was not written by torch.export.save; for a "
-                "checkpoint, load it into its nn.Module and pass that with example inputs"
-            )
+            raise Error(f"{where} is truncated, or was not written by torch.export.save")
         with explained(f"PyTorch cannot load {where}"):
             if allow_code:
                 file.seek(0)

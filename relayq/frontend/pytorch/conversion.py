@@ -1,5 +1,6 @@
 """From an exported program to a module, by way of PyTorch's ONNX exporter in memory."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from relayq.frontend.pytorch.arguments import named_results
 from relayq.frontend.pytorch.names import module_path, name_tensors
 from relayq.frontend.pytorch.tracing import explained
 from relayq.frontend.pytorch.translations import KEPT_AXIS, OPSET
+from relayq.frontend.unsupported import refuse_operators
 from relayq.ir import Array, Function, IRModule, Node
 from relayq.ir.types import FLOATS
 
@@ -48,9 +50,10 @@ def convert(
     # Outputs are named last: the tensor `logits` is also the layer `fc`, and may come twice.
     tensors = dict(zip(mod.main.output_names, mod.main.outputs, strict=True))
     named = {node.name: node for node in mod.main.nodes} | tensors
+    has_codes = any(node.op_type == "QuantizeLinear" for node in model.graph)
     for value, (tensor, source) in traced.items():
         if value.name in named:
-            _require_traced_type(named[value.name], tensor, source)
+            _require_traced_type(named[value.name], tensor, source, has_codes)
     outputs = [tensors[value.name] for value in model.graph.outputs]
     reasons = {value.name: _squeeze_reason(value, root) for value in kept}
     conditions = [replace(c, reason=reasons.get(c.layer, c.reason)) for c in mod.main.conditions]
@@ -127,7 +130,14 @@ def _require_inference(program: Any, root: str) -> None:
 
 def _require_stateless(program: Any, root: str) -> None:
     """The exporter would drop the update, and every call would be the first."""
+    if any("fused_moving_avg_obs" in str(node.target) for node in _operations(program)):
+        raise Error(
+            "the program still observes its activations for quantization-aware training: pass "
+            "from_pytorch the nn.Module itself"
+        )
     for buffer in program.graph_signature.buffers_to_mutate.values():
+        if buffer.endswith("num_batches_tracked"):  # only training reads a batch norm's count
+            continue
         raise Error(
             f"each call changes the buffer {module_path(buffer, root)!r}, but a built model keeps "
             "no state: export the module after .eval(), or make the state an input and an output"
@@ -136,20 +146,20 @@ def _require_stateless(program: Any, root: str) -> None:
 
 def _require_known_operators(program: Any, root: str) -> None:
     """List all the operators that have no translation, so that one attempt shows them all."""
-    unknown = []
+    places = defaultdict(list)
     for node in _operations(program):
         values = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         if not internals.has_translation(operators.registry(), node):
             random = torch.Tag.nondeterministic_seeded in node.target.tags
-            unknown.append(f"{node.target}{' (random)' if random else ''} {_where(node, root)}")
+            places[f"{'the random ' * random}{node.target}"].append(_where(node, root))
         elif obstacle := operators.obstacle(node.target, *values):
-            unknown.append(f"{node.target} {obstacle} {_where(node, root)}")
-    if unknown:
-        raise Error(
-            f"the module has unsupported operators: {', '.join(dict.fromkeys(unknown))}. Write "
-            "them with other PyTorch operators, or import the part of the module that is without "
-            "them"
-        )
+            places[f"{node.target} {obstacle}"].append(_where(node, root))
+    refuse_operators(
+        (name for name, uses in places.items() for _ in uses),
+        "Write them with other PyTorch operators, or import the part of the module that is without "
+        "them",
+        places,
+    )
 
 
 def _require_real_ends(program: Any) -> None:
@@ -174,7 +184,7 @@ def _traced_results(program: Any, graph: Any, root: str) -> dict[Any, tuple[Any,
     return {value: traced[value.name] for value in values if torch.is_tensor(traced[value.name][0])}
 
 
-def _require_traced_type(node: Node, tensor: Any, source: str) -> None:
+def _require_traced_type(node: Node, tensor: Any, source: str, has_codes: bool) -> None:
     """A translation that gives another shape or type than the trace has is a wrong one."""
     shape = [*map(internals.expression, tensor.shape), *[2] * tensor.is_complex()]
     dtype = str(tensor.dtype.to_real()).removeprefix("torch.")
@@ -182,7 +192,8 @@ def _require_traced_type(node: Node, tensor: Any, source: str) -> None:
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(shape, node.shape, strict=False)
     )
-    same_kind = node.dtype == dtype or ("float" in dtype and node.dtype in FLOATS)
+    # In a quantized graph, a float tensor's name goes to the integers that stand for it.
+    same_kind = node.dtype == dtype or ("float" in dtype and (node.dtype in FLOATS or has_codes))
     if len(shape) != node.rank or any(clashes) or not same_kind:
         raise Error(
             f"{source} is not supported with these arguments: its translation gives "

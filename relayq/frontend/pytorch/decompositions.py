@@ -346,10 +346,39 @@ def _embedding_bag(
     rows = weight.index_select(0, indices)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
-    pooled = rows.new_zeros(bags + 1, weight.shape[1]).scatter_reduce(
-        0, bag[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False
-    )
+    start, places = rows.new_zeros(bags + 1, weight.shape[1]), bag[:, None].expand_as(rows)
+    kind = ("sum", "mean", "max")[mode]
+    if kind == "max":
+        pooled = start.scatter_reduce(0, places, rows, "amax", include_self=False)
+    else:
+        pooled = start.scatter_add(0, places, rows)
+    if kind == "mean":
+        sizes = ones.new_zeros(bags + 1).scatter_add(0, bag, torch.ones_like(bag))
+        pooled = pooled / sizes.clamp(min=1)[:, None]
     return pooled[:-1], *(offsets.new_zeros(0) for _ in range(3))
+
+
+@_decomposes("fake_quantize_per_channel_affine")
+def _fake_quantize(x: Any, scale: Any, zero_point: Any, axis: int, low: int, high: int) -> Any:
+    """An embedding table's zero points are floats, which no integer code can stand for."""
+    if not zero_point.is_floating_point():
+        return NotImplemented
+    scale, zero_point = (p.reshape(-1, *[1] * (x.ndim - axis - 1)) for p in (scale, zero_point))
+    return ((x * scale.reciprocal() + zero_point).round().clamp(low, high) - zero_point) * scale
+
+
+@_decomposes("_fake_quantize_learnable_per_tensor_affine")
+def _learnt_grid(x: Any, scale: Any, zero_point: Any, low: int, high: int, *_: float) -> Any:
+    zero_point = zero_point.round().clamp(low, high).int()
+    return aten.fake_quantize_per_tensor_affine.tensor_qparams(x, scale, zero_point, low, high)
+
+
+@_decomposes("_fake_quantize_learnable_per_channel_affine")
+def _learnt_grids(
+    x: Any, scale: Any, zero_point: Any, axis: int, low: int, high: int, *_: float
+) -> Any:
+    zero_point = zero_point.round().clamp(low, high).int()
+    return aten.fake_quantize_per_channel_affine(x, scale, zero_point, axis, low, high)
 
 
 def _average_pool(rank: int) -> Callable[..., Any]:

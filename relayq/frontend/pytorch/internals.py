@@ -91,7 +91,8 @@ def shapes_from(function: Callable[..., Any], operators: Sequence[Any]) -> Itera
         for op in operators:
             decompositions = global_decomposition_table["post_autograd"]
             stack.enter_context(mock.patch.dict(decompositions, {op: function}))
-            stack.enter_context(mock.patch.dict(op.py_kernels, {composite: function}))
+            if op.has_kernel_for_dispatch_key(composite):
+                stack.enter_context(mock.patch.dict(op.py_kernels, {composite: function}))
             op._dispatch_cache.clear()
             stack.callback(op._dispatch_cache.clear)
         yield

@@ -29,6 +29,15 @@ def batch_axes(tensors: Sequence[Any]) -> list[Axes]:
     return [{0: Axis(Dim.AUTO, BATCH)} if t.shape[:1] == batch else {} for t in tensors]
 
 
+def ragged_axes(module: Any, arguments: Arguments) -> list[Axes] | None:
+    """Bags come as indices and offsets, whose lengths differ in each call. None without them."""
+    vectors = [t for t in arguments.tensors if t.ndim == 1 and not t.is_floating_point()]
+    if len(vectors) < 2 or not any(isinstance(m, torch.nn.EmbeddingBag) for m in module.modules()):
+        return None
+    named = zip(arguments.names, arguments.tensors, strict=True)
+    return [{0: Axis(Dim.AUTO, f"{name}_0")} if t.ndim else {} for name, t in named]
+
+
 def requested(arguments: Arguments, dynamic_shapes: Any) -> list[Axes]:
     """Each input's dynamic axes, from a `dynamic_shapes` that mirrors the example's nesting."""
     known = list(arguments.by_name)

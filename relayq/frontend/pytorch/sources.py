@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from relayq.errors import Error
-from relayq.frontend.pytorch import archives, internals, sizes
+from relayq.frontend.pytorch import archives, fake_quantize, internals, sizes
 from relayq.frontend.pytorch.arguments import Arguments, Flattened
 from relayq.frontend.pytorch.assumptions import find_conditions
 from relayq.frontend.pytorch.branches import idle_guards
@@ -46,6 +46,9 @@ def import_module(
     arguments = Arguments(module, example_inputs)
     flattened = Flattened(for_inference(module), arguments, inner)
     if dynamic_shapes is None:
+        if axes := sizes.ragged_axes(module, arguments):
+            with contextlib.suppress(Error):
+                return _guarded(*_trace(flattened, axes))
         return _with_free_batch(flattened)
     return _guarded(*_trace(flattened, sizes.requested(arguments, dynamic_shapes)))
 
@@ -85,6 +88,7 @@ def _trace(flattened: Flattened, axes: Sequence[sizes.Axes]) -> tuple[Imported, 
             program = trace()
         _require_plain_memory(program, flattened.arguments.views)
         idle = idle_guards(program, trace)
+        fake_quantize.round_layer_inputs(program)
         imported = convert(program, flattened.arguments.names, axes, root=flattened.root)
         return imported, find_conditions(program, _inputs(imported), axes, idle=idle)
 
@@ -122,12 +126,13 @@ def _require_traceable(module: Any) -> None:
 
 
 def for_inference(module: Any) -> Any:
-    """The module in evaluation mode and without bfloat16: a copy, if that is a change."""
+    """In evaluation mode, with frozen scales and no bfloat16: a copy, if that is a change."""
     parts = list(module.modules())
     narrow = any(t.dtype == torch.bfloat16 for t in (*module.parameters(), *module.buffers()))
     # What `ExportedProgram.module()` gives has its mode traced in, and refuses `eval`.
     training = any(part.training for part in parts) and not hasattr(module, "range_constraints")
-    if not (narrow or training):
+    observes = any(map(fake_quantize.is_quantizer, parts))
+    if not (narrow or training or observes):
         return module
     # Computed tensors, such as the weights of `weight_norm`, refuse to be copied.
     values = (value for part in parts for value in vars(part).values())
@@ -136,4 +141,7 @@ def for_inference(module: Any) -> Any:
         module = copy.deepcopy(module, shared)
     if training:
         module.eval()
-    return module.float() if narrow else module
+    module = module.float() if narrow else module
+    if observes:
+        fake_quantize.freeze(module)
+    return module

@@ -3,6 +3,7 @@
 import inspect
 import io
 import logging
+import re
 import threading
 import traceback
 import warnings
@@ -21,6 +22,13 @@ from relayq.frontend.pytorch import internals
 _LOCK = threading.RLock()
 _LINES_SHOWN = 3
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+_FAKE_QUANTIZE = (
+    "fake_quantize_per_channel_affine",
+    "fake_quantize_per_tensor_affine",
+    "fake_quantize_per_tensor_affine.tensor_qparams",
+    "_fake_quantize_learnable_per_channel_affine",
+    "_fake_quantize_learnable_per_tensor_affine",
+)
 _INTERNAL = (Path(torch.__file__).parent, Path(__file__).parent, Path(inspect.getfile(ExitStack)))
 
 
@@ -28,7 +36,10 @@ _INTERNAL = (Path(torch.__file__).parent, Path(__file__).parent, Path(inspect.ge
 def tracing() -> Iterator[None]:
     recurrent = [getattr(torch.ops.aten, name).input for name in _RECURRENT]
     layers_whole = internals.shapes_from(_recurrent_shapes, recurrent)
-    with _LOCK, _quiet(), layers_whole, torch.no_grad(), internals.one_is_a_size():
+    # PyTorch finds these shapes by running the operator, which fixes every size.
+    roundings = [internals.operator_named(f"aten::{name}") for name in _FAKE_QUANTIZE]
+    alike = internals.shapes_from(lambda x, *_: torch.empty_like(x), roundings)
+    with _LOCK, _quiet(), layers_whole, alike, torch.no_grad(), internals.one_is_a_size():
         yield
 
 
@@ -81,6 +92,11 @@ def _summary(cause: BaseException) -> str:
         return (
             "the module fixes a size that dynamic_shapes makes dynamic; `len(x)`, `int(size)` and "
             "Python loops do that, and `x.shape[0]` does not"
+        )
+    if re.search(r"quantized nyi|classes\.quantized\.", str(cause)):
+        return (
+            "it has been converted to PyTorch's quantized tensors; pass it as it was before "
+            "convert, convert_fx or quantize_dynamic"
         )
     frames = (frame for frame, _ in traceback.walk_tb(cause.__traceback__))
     if any(type(value) is PackedSequence for frame in frames for value in frame.f_locals.values()):

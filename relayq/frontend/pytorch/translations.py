@@ -10,6 +10,7 @@ from onnxscript import opset20 as onnx
 OPSET = onnx.version
 # Marks the value that stands for an axis which `squeeze` met, and which had no fixed size.
 KEPT_AXIS = "relayq.kept_axis"
+_CODES = [onnx_ir.DataType[name] for name in ("UINT8", "INT8", "INT16", "UINT16", "INT32")]
 
 
 def _scalar(value: float, dtype: Any) -> Any:
@@ -133,6 +134,24 @@ def _quantize(
     return onnx.Clip(codes, _scalar(quant_min, dtype), _scalar(quant_max, dtype))
 
 
+def _fake_quantize(
+    data: Any, scale: Any, zero_point: Any, quant_min: int, quant_max: int, axis: int = 1
+) -> Any:
+    """On the narrowest codes that hold the range, which may be any, as that of 4 bits."""
+    kind = next(k for k in _CODES if k.min <= quant_min and quant_max <= k.max)
+    scale, zero_point = onnx.Cast(scale, to=onnx_ir.DataType.FLOAT), onnx.Cast(zero_point, to=kind)
+    codes = onnx.QuantizeLinear(data, scale, zero_point, axis=axis)
+    if (quant_min, quant_max) != (kind.min, kind.max):
+        codes = onnx.Clip(codes, _scalar(quant_min, kind), _scalar(quant_max, kind))
+    return onnx.Cast(onnx.DequantizeLinear(codes, scale, zero_point, axis=axis), to=data.dtype)
+
+
+def _fake_quantize_channels(
+    data: Any, scale: Any, zero_point: Any, axis: int, quant_min: int, quant_max: int
+) -> Any:
+    return _fake_quantize(data, scale, zero_point, quant_min, quant_max, axis)
+
+
 def _batch_norm(
     data: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float
 ) -> Any:
@@ -153,6 +172,9 @@ def _isinf(data: Any) -> Any:
 
 TRANSLATIONS = {
     "aten::_native_batch_norm_legit_no_training": _batch_norm,
+    "aten::fake_quantize_per_channel_affine": _fake_quantize_channels,
+    "aten::fake_quantize_per_tensor_affine": _fake_quantize,
+    "aten::fake_quantize_per_tensor_affine.tensor_qparams": _fake_quantize,
     "aten::isinf": _isinf,
     "aten::linear": _linear,
     "aten::rnn_relu.input": _rnn("Relu"),

@@ -24,8 +24,7 @@ _ON_REAL = """
     clamp.Tensor clamp_max clamp_max.Tensor clamp_min clamp_min.Tensor clone col2im complex
     constant_pad_nd conv1d conv2d convolution copy cos cosh cross cumsum deg2rad detach div.Scalar
     div.Tensor dot einsum elu embedding embedding_renorm empty.memory_format empty_like
-    empty_strided eq.Scalar eq.Tensor erf erfc exp exp2 expand fake_quantize_per_channel_affine
-    fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams fill.Scalar
+    empty_strided eq.Scalar eq.Tensor erf erfc exp exp2 expand fill.Scalar
     fill.Tensor flip floor floor_divide fmod.Scalar fmod.Tensor frac full full_like gather ge.Scalar
     ge.Tensor gelu glu grid_sampler grid_sampler_2d group_norm gru.input gt.Scalar gt.Tensor
     hardsigmoid hardswish hardtanh histc im2col index.Tensor index_put index_select instance_norm

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from relayq.errors import require_extra
 from relayq.ir import Array, IRModule
+from relayq.runtime import kinds
 
 
 def from_tflite(
@@ -17,7 +18,8 @@ def from_tflite(
 
     `shape` maps input names to shapes, in place of the file's. A string is a symbolic size.
     """
-    require_extra("from_tflite", "tflite", "tflite")
-    from relayq.frontend.tflite.importer import import_model  # noqa: PLC0415 - it needs the extra
+    with kinds.expecting(kinds.TFLITE, model):
+        require_extra("from_tflite", "tflite", "tflite")
+        from relayq.frontend.tflite.importer import import_model  # noqa: PLC0415 - it needs the extra
 
-    return import_model(model, shape or {})
+        return import_model(model, shape or {})

@@ -51,6 +51,7 @@ class Graph(NamedTuple):
     outputs: list[Tensor]
     operators: list[Operator]
     set_up: list[Operator]  # what runs once, before the first call
+    nested_kinds: list[str]  # of the operators in its branches and loops
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -97,7 +98,20 @@ class _Reader:
         called = {x.options["InitSubgraphIndex"] for x in operators if x.kind == "CALL_ONCE"}
         require(not (number and called) and 0 not in called, "its set-up has a set-up")
         set_up = [x for each in sorted(called) for x in self.graph(each).operators]
-        return Graph(*ends, [x for x in operators if x.kind != "CALL_ONCE"], set_up)
+        main = [x for x in operators if x.kind != "CALL_ONCE"]
+        return Graph(*ends, main, set_up, self._nested_kinds(main))
+
+    def _nested_kinds(self, operators: Sequence[Operator]) -> list[str]:
+        """The operators in the branches and the loop bodies that these call, at any depth."""
+        pending, seen, kinds = [x.options for x in operators], set[int](), []
+        for options in pending:
+            called = {value for key, value in options.items() if key.endswith("SubgraphIndex")}
+            for number in called - seen:
+                seen.add(number)
+                for table in self._items(self._item(self._model, "Subgraphs", number), "Operators"):
+                    kinds.append(self._kind(table))
+                    pending.append(_options(table))
+        return kinds
 
     def _tensor(self, tensor: Any) -> Tensor:
         name = self._names.fresh((tensor.Name() or b"tensor").decode(errors="replace"))
@@ -126,15 +140,18 @@ class _Reader:
         values = np.frombuffer(raw, "uint8" if dtype == "bool" else dtype)
         return values.astype(dtype).reshape(shape)
 
-    def _operator(self, operator: Any) -> Operator:
+    def _kind(self, operator: Any) -> str:
         code = self._item(self._model, "OperatorCodes", operator.OpcodeIndex())
         kind = _OPERATORS.get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
         if kind == "CUSTOM":
-            kind = f"the custom {(code.CustomCode() or b'').decode(errors='replace')!a}"
+            return f"the custom {(code.CustomCode() or b'').decode(errors='replace')!a}"
+        return kind
+
+    def _operator(self, operator: Any) -> Operator:
         indices = _vector(operator, "Inputs").tolist()
         inputs = [None if index == -1 else self._at(index) for index in indices]
         options = _options(operator) or {"Custom": _vector(operator, "CustomOptions").tobytes()}
-        return Operator(kind, inputs, self._some(operator, "Outputs"), options)
+        return Operator(self._kind(operator), inputs, self._some(operator, "Outputs"), options)
 
     def _some(self, table: Any, field: str) -> list[Tensor]:
         return list(map(self._at, _vector(table, field).tolist()))

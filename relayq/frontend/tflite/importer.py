@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from relayq.frontend.tflite import arithmetic, layers, movement  # noqa: F401 - 
 from relayq.frontend.tflite.call import CONVERTERS, Call
 from relayq.frontend.tflite.graph import Graph, Operator, Tensor, load
 from relayq.frontend.tflite.variables import VARIABLE_OPERATORS, Variables
+from relayq.frontend.unsupported import refuse_operators
 from relayq.ir import Array, IRModule, Node, Origin, TensorType, const, verify
 from relayq.ir.names import Names
 from relayq.ir.types import DTYPES, require
@@ -57,13 +57,9 @@ def import_model(model: object, shapes: Mapping[str, Any]) -> tuple[IRModule, di
 def _require_supported(graph: Graph) -> None:
     """List all that stands in the way, so that one attempt shows it."""
     known = {*CONVERTERS, *VARIABLE_OPERATORS}
-    unknown = Counter(x.kind for x in graph.operators if x.kind not in known)
-    if unknown:
-        counts = ", ".join(f"{kind} ({count}x)" for kind, count in sorted(unknown.items()))
-        raise Error(
-            f"the model has unsupported operators: {counts}. Convert it without them, or export "
-            "the source model to ONNX"
-        )
+    kinds = (*(x.kind for x in graph.operators), *graph.nested_kinds)
+    advice = "Convert it without them, or export the source model to ONNX"
+    refuse_operators((kind for kind in kinds if kind not in known), advice)
     used = (x for operator in graph.operators for x in (*operator.inputs, *operator.outputs) if x)
     for tensor in (*graph.inputs, *graph.outputs, *used):
         is_known = tensor.dtype in (*DTYPES, "resource")

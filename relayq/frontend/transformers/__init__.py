@@ -4,6 +4,7 @@ from typing import Any
 
 from relayq.errors import require_extra
 from relayq.ir import Array, IRModule
+from relayq.runtime import kinds
 
 
 def from_transformers(model: Any, *, tokenizer: Any = None) -> tuple[IRModule, dict[str, Array]]:
@@ -12,7 +13,8 @@ def from_transformers(model: Any, *, tokenizer: Any = None) -> tuple[IRModule, d
     A model that generates text has its key-value cache as state. The module keeps `tokenizer`, or
     else the one that lies with the model's files. No code from those files runs.
     """
-    require_extra("from_transformers", "transformers", "transformers", "torch", "onnxscript")
-    from relayq.frontend.transformers.importer import import_model  # noqa: PLC0415 - slow to load
+    with kinds.expecting(kinds.TRANSFORMERS, model):
+        require_extra("from_transformers", "transformers", "transformers", "torch", "onnxscript")
+        from relayq.frontend.transformers.importer import import_model  # noqa: PLC0415 - slow to load
 
-    return import_model(model, tokenizer)
+        return import_model(model, tokenizer)

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from relayq.errors import Error
-from relayq.runtime.files import as_path, quoted
+from relayq.runtime.files import as_path, open_input, quoted
 from relayq.runtime.language import Vocabulary
 
 _AS_DATA = {"trust_remote_code": False}
@@ -27,6 +27,9 @@ def load_model(source: Any) -> Any:
         raise Error(f"from_transformers takes a hub name, a folder or a model, not {kind}")
     if as_path(source).is_file():
         raise Error(f"{quoted(source)} is a file: name the folder that holds config.json")
+    for weights in as_path(source).glob("model*.safetensors"):
+        with open_input(weights, "the file"):  # a clone may have only pointers to them
+            pass
     with _reading(f"the model {quoted(source)}"):
         config = transformers.AutoConfig.from_pretrained(source, **_AS_DATA)
         if getattr(config, "quantization_config", None):

@@ -15,6 +15,7 @@ from relayq.frontend.onnx.converters import (  # noqa: F401
     indexing,
     linear,
     microsoft,
+    ml,
     movement,
     norms,
     quantized,
@@ -24,5 +25,6 @@ from relayq.frontend.onnx.converters import (  # noqa: F401
     sampling,
     sequences,
     signal,
+    svm,
     windows,
 )
