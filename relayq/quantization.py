@@ -21,6 +21,7 @@ from relayq.passes.quantization.annotation.rules import Ladders
 from relayq.passes.quantization.attributes import ACCURACY, BOUNDS, OPTIONS, RECIPE
 from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
+from relayq.passes.quantization.imported.four_bits import with_float_weights, with_packed_floats
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.pixels import foldable, taking_pixels, with_integer_prefixes
 from relayq.passes.quantization.preparations import Preparation, with_preparations
@@ -49,7 +50,7 @@ class Annotate:
         self.config = current_qconfig().updated(**options)
 
     def __call__(self, mod: IRModule) -> IRModule:
-        mod = name_layers(annotate.require_float(mod))
+        mod = with_float_weights(name_layers(annotate.require_float(mod)))
         named = name_tensors(mod)
         # The names count operators, so `compare` finds the same ones only in a simplified graph.
         mod = named if named.main is mod.main or Simplify()(mod).main is mod.main else mod
@@ -142,10 +143,10 @@ class _Data:
             found = observe(function, tensors, dataset, ranges_only=mode in ("max", "global_scale"))
             found = with_excerpt(found, dataset)
         else:
-            return without_data(mod, config)
+            return with_packed_floats(without_data(mod, config))
         if mode != "global_scale":
             check_data(list((self._profile or found).samples.values()))
-        return tune(mod, found, config, metric)
+        return with_packed_floats(tune(mod, found, config, metric))
 
 
 def quantize(
@@ -274,5 +275,5 @@ def _borrowing(params: Mapping[str, Any] | None) -> BorrowParams:
 
 def _simplified(mod: IRModule, bind: Pass) -> IRModule:
     # Layers are named before simplification, so that their names do not depend on it.
-    passes: list[Pass] = [annotate.require_float, bind, name_layers, Simplify(), name_tensors]
-    return Sequential(passes)(mod)
+    passes: list[Pass] = [annotate.require_float, bind, name_layers, Simplify()]
+    return name_tensors(with_float_weights(Sequential(passes)(mod)))

@@ -4,7 +4,7 @@ from relayq.ir import Node
 from relayq.kernels.common.kernel import anchor_of
 from relayq.kernels.cpu.attention import Attention
 from relayq.kernels.cpu.conv import Conv, ConvTranspose
-from relayq.kernels.cpu.dense import Dense, DenseInt4, MatMul
+from relayq.kernels.cpu.dense import Dense, DenseBlocks, DenseInt4, MatMul
 from relayq.kernels.cpu.depthwise import Depthwise
 from relayq.kernels.cpu.elementwise import Elementwise
 from relayq.kernels.cpu.isa import Isa
@@ -27,6 +27,7 @@ from relayq.kernels.cpu.winograd import Winograd
 # The first that supports a node runs it, so special cases come before general ones.
 KERNELS: list[type[Kernel]] = [
     DenseInt4,
+    DenseBlocks,
     Dense,
     Depthwise,
     Winograd,

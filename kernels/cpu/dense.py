@@ -13,6 +13,7 @@ from relayq.ir import Node, fixed
 from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.cpu import blocking
+from relayq.kernels.cpu.blocks import FloatBlocks
 from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
@@ -20,7 +21,7 @@ from relayq.kernels.cpu.int4 import RUNS
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed
 from relayq.kernels.cpu.packing import for_input, pack_panels
-from relayq.ops import int4, qnn
+from relayq.ops import blocks, int4, qnn
 from relayq.ops.formats import PRECISIONS
 from relayq.runtime import paging
 from relayq.runtime.expressions import Size, at_most, ceildiv, product, where
@@ -124,6 +125,30 @@ class DenseInt4(Dense):
         panels = microkernel.panels(stored, groups, vectors, zero_point, self.isa)
         code = self._code(microkernel, microkernel.heights[vectors - 1], vectors, columns)
         return code, Packed(self.constants.add(panels))
+
+
+class DenseBlocks(Dense):
+    @staticmethod
+    def supports(anchor: Node) -> bool:
+        return blocks.stays_packed(anchor)
+
+    @property
+    def description(self) -> str:
+        return "dense float32 by int4"
+
+    def _pack(self, some: slice, columns: int) -> tuple[GemmCode, Packed]:
+        weights = blocks.blocks_of(self.anchor.inputs[1])
+        assert weights is not None
+        run = next(n for n in RUNS if weights.depth % n == weights.size % n == 0)
+        microkernel = FloatBlocks(
+            "float32",
+            self.isa.for_floats.heights,
+            run=run,
+            has_zero_points=not weights.is_symmetric,
+        )
+        height, vectors = blocking.tile_shape(columns, "float32", self.isa)
+        panels = microkernel.panels(weights, some, vectors * self.isa.lanes)
+        return self._code(microkernel, height, vectors, columns), Packed(self.constants.add(panels))
 
 
 def _has_one_row(layer: Node) -> bool:

@@ -162,8 +162,8 @@ class _Gemm:
         v, target, weights = self.v, Variable(room), Variable(panel.address)
         ahead = (self.ahead, self.panels.prefetch_step)
         tile = Tile(v, self.code.vectors, panel.number, weights, self.step_bytes, None, *ahead, [])
-        starts = microkernel.next_weights(tile)
-        for step in itertools.chain([starts], microkernel.stage(tile, self.panels.depth_bytes)):
+        starts = [microkernel.next_weights(tile)] if microkernel.sums == "int32" else []
+        for step in itertools.chain(starts, microkernel.stage(tile, self.panels.depth_bytes)):
             v.store(target.value, concatenate(step))
             target.value += self.step_bytes
         return panel._replace(address=room)

@@ -51,7 +51,7 @@ class Int4(StagingMicrokernel):
         by_run = np.zeros((columns, round_up(runs, DOT_BYTES)), np.int8)
         by_run[:, :runs] = multipliers[:, np.arange(runs) * self.run // size]
         parts = (starts, by_run, np.ascontiguousarray(stored).view(np.int32))
-        return np.concatenate([_in_panels(part, width) for part in parts], 1)
+        return np.concatenate([in_panels(part, width) for part in parts], 1)
 
     def staged_bytes(self, panel_bytes: int) -> int:
         return 2 * self._itemsize * panel_bytes
@@ -177,7 +177,7 @@ def _next_inputs(tile: Tile, source: Variable) -> Value:
     return word.splat(tile.v.isa.lanes)
 
 
-def _in_panels(rows: Array, width: int) -> Array:
+def in_panels(rows: Array, width: int) -> Array:
     padded = np.pad(rows, [(0, -len(rows) % width), (0, 0)]) if len(rows) % width else rows
     by_depth = padded.reshape(-1, width, rows.shape[1]).swapaxes(1, 2)
     if rows.itemsize == DOT_BYTES:

@@ -151,9 +151,11 @@ def _transposed(x: Node, axes: Permutation) -> Node:
 
 def _as_matmul(node: Node) -> Node:
     """A weight that changes from call to call cannot be packed, and is read as it lies."""
-    if node.op is not ops.dense or node.inputs[1].is_const or node.rank < 2:
+    if node.op is not ops.dense or node.rank < 2:
         return node
     data, weight = node.inputs
+    if weight.is_const or ops.blocks.stays_packed(node):
+        return node
     return node.replace(op=ops.matmul, inputs=(data, _transposed(weight, (1, 0))))
 
 

@@ -10,6 +10,7 @@ from relayq.ir import IRModule
 from relayq.ops.formats import FORMATS, Format
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.weights import Grouped
 
 # Each is also the option that allows it.
 SMOOTH, ROTATE, EQUALIZE = "smooth", "rotate", "equalize"
@@ -31,6 +32,8 @@ class Recipe:
     options: QConfig
     # Tensors, by their keys in a profile, that stay float between layers. A layer rounds a copy.
     unrounded: frozenset[str] = frozenset()
+    # Layers whose weights came with four bits keep this grid, if they are to have four.
+    grids: Mapping[str, Grouped] = dataclasses.field(default_factory=dict, compare=False)
 
     def with_inputs(self, formats: Mapping[str, Format], reason: str) -> Recipe:
         changed = {

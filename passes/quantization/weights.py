@@ -20,6 +20,13 @@ _CHUNK = 1 << 17  # weights at a time, so that the passes over them stay in cach
 _CLIPPED_STEPS = 0.3
 
 
+class Grouped(NamedTuple):
+    """The grid of weights that had four bits in their file."""
+
+    scale: Array  # as (rows, 1)
+    groups: Groups
+
+
 class Weights(NamedTuple):
     """Float weights, and how they are to be rounded."""
 

@@ -5,10 +5,12 @@ from typing import Any
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import ITEM, Function, Node, Symbolic, TensorType, Uses, rule
+from relayq.passes.simplification.blocks import unpack_for_other_readers
 from relayq.passes.simplification.matching import REACH, WEIGHTED, constant, transposed_weight
 
 # A constant with more elements than this is never made out of smaller ones.
 GROWTH_LIMIT = 1 << 18
+_PACKED = (ops.int4.unpack, ops.blocks.dequantize)
 
 
 def _transposed_weights(function: Function) -> set[Node]:
@@ -33,7 +35,7 @@ def _has_weight(layer: Node, weight: Node) -> bool:
 def fold(node: Node, uses: Uses) -> Node | None:
     """A pure operator gives the same result now as later, and the interpreter defines it."""
     source = node.inputs[0] if node.op is ITEM else node
-    if node.is_const or node.op is ops.int4.unpack or not all(x.is_const for x in source.inputs):
+    if node.is_const or node.op in _PACKED or not all(x.is_const for x in source.inputs):
         return None
     return None if not _is_static(node) or _grows(node, source) else _evaluated(node)
 
@@ -46,7 +48,7 @@ def fold_weight(node: Node, uses: Uses) -> Node | None:
     if _is_transposed_matrix(weight):
         value = transposed_weight(weight.inputs[0].value)
     else:
-        value = None if weight.is_const else _expanded(weight, REACH)
+        value = None if weight.is_const or weight.op in _PACKED else _expanded(weight, REACH)
     return None if value is None else node.with_inputs([data, value.replace(name=weight.name)])
 
 
@@ -94,4 +96,4 @@ def _grows(node: Node, source: Node) -> bool:
     return size > max(stored, GROWTH_LIMIT)
 
 
-RULES = (fold, fold_weight)
+RULES = (fold, fold_weight, unpack_for_other_readers)

@@ -49,7 +49,7 @@ def lower(function: Function, device: Abilities) -> Function:
         return device.kernel_for(node) is not None
 
     passes: list[Pass] = [
-        UnpackWeights(),
+        UnpackWeights(has_kernel=device.kernel_for),
         Simplify(),
         LowerAssignments(),
         NarrowMasks(),

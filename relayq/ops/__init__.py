@@ -1,6 +1,7 @@
 """One record for each operator, by family, and the interpreter that runs them."""
 
 from relayq.ops import (
+    blocks,
     control,
     detection,
     dynamic,

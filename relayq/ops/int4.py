@@ -14,6 +14,8 @@ import numpy as np
 from relayq.ir import Array, Node, Op, TensorType, const
 from relayq.ir.types import require, require_dtype
 from relayq.ops import qnn
+from relayq.ops.elementwise import bitwise_and, cast, right_shift
+from relayq.ops.movement import take
 
 BOUNDS = (-8, 7)
 MOST_MULTIPLIER = 15  # with which every code fits int8
@@ -53,10 +55,36 @@ def _unpack_type(
     return TensorType(shape, "int8")
 
 
-def _unpack(packed: Array, multipliers: Array, *, shape: tuple[int, ...], group_size: int) -> Array:
+def pack(codes: Array) -> Array:
+    """Rows of whole words, from rows of numbers from 0 to 15."""
+    rows, length = codes.shape
+    padded = np.full((rows, length + -length % WORD_WEIGHTS), OFFSET, np.uint8)
+    padded[:, :length] = codes
+    words = padded.view(np.uint32)
+    return np.ascontiguousarray(words[:, ::2] | words[:, 1::2] << 4).view(np.uint8)
+
+
+def nibbles(packed: Array, length: int) -> Array:
+    """What `pack` was given, as int8."""
     words = np.ascontiguousarray(packed).view(np.uint32)
     both = np.stack([words, words >> 4], -1) & 0x0F0F0F0F
-    weights = both.view(np.int8).reshape(shape[0], -1)[:, : math.prod(shape[1:])] - OFFSET
+    return both.view(np.int8).reshape(len(packed), 2 * packed.shape[1])[:, :length]
+
+
+def nibbles_at(packed: Node, indices: Node, length: int) -> Node:
+    """The same for the rows that are looked up, in a graph and as int32."""
+    words, within = np.divmod(np.arange(length), WORD_WEIGHTS)
+    halves, places = np.divmod(within, WORD_BYTES)
+    pairs = cast(columns_at(packed, indices, words * WORD_BYTES + places), dtype="int32")
+    return bitwise_and(right_shift(pairs, const(4 * halves, "int32")), const(15, "int32"))
+
+
+def columns_at(table: Node, indices: Node, columns: Array) -> Node:
+    return take(take(table, indices, axis=0), const(columns, "int64"), axis=indices.rank)
+
+
+def _unpack(packed: Array, multipliers: Array, *, shape: tuple[int, ...], group_size: int) -> Array:
+    weights = nibbles(packed, math.prod(shape[1:])) - OFFSET
     return np.asarray(weights.reshape(shape) * Groups(multipliers, group_size).spread(shape))
 
 
@@ -82,12 +110,8 @@ group_scales = Op("group_scales", _group_scales_type, _group_scales)
 
 def packed(codes: Array, groups: Groups) -> Node:
     """A node that gives these codes, which must be multiples as `groups` has them."""
-    filters, length = len(codes), codes[0].size
-    weights = np.full((filters, length + -length % WORD_WEIGHTS), OFFSET, np.uint8)
     quotients = np.divide(codes, groups.spread(codes.shape), dtype=np.float32)  # which is quick
-    weights[:, :length] = quotients.astype(np.int8).reshape(filters, length) + OFFSET
-    words = weights.view(np.uint32)
-    stored = np.ascontiguousarray(words[:, ::2] | words[:, 1::2] << 4).view(np.uint8)
+    stored = pack(quotients.astype(np.int8).reshape(len(codes), -1) + OFFSET)
     operands = const(stored), const(groups.multipliers)
     return unpack(*operands, shape=codes.shape, group_size=groups.size)
 

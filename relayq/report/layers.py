@@ -98,6 +98,7 @@ def _rows(layer: Layer, reasons: Mapping[str, str], sizes: Sizes) -> Iterator[La
         reason = "Its rounding to int8 is only simulated."
     if node.op is not ops.attention:
         bits = next((8 * x.value.itemsize for x in node.inputs[1:2] if x.is_const), None)
+        bits = 4 if any(x.op is ops.blocks.dequantize for x in node.inputs[1:2]) else bits
         yield LayerRow(layer.name, layer.kind, "float32", reason, macs, weight_bits=bits)
         return
     precision = "int16" if node.attrs["coarse"] else "float32"

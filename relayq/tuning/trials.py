@@ -11,6 +11,7 @@ from relayq.ir import IRModule, Node
 from relayq.ops.formats import Format
 from relayq.passes.quantization.attributes import SIZES
 from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.imported.four_bits import given_blocks
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.sharing import sharing_weights
@@ -44,6 +45,8 @@ class Trials:
             if is_layer(node) or node.op is ops.take:
                 self.nodes.setdefault(choice_name(node), []).append(node)
         self.sharing = sharing_weights(mod.main)
+        # A method would give these weights of their own, or take them off their file's grid.
+        self.fixed_weights = self.sharing | given_blocks(mod).keys()
 
     def checked(self, recipe: Recipe, builder: Builder | None = None) -> Trial:
         calibrated = (builder or self.builder).build(recipe)

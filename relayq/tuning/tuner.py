@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from tqdm import tqdm
@@ -13,6 +14,7 @@ from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
 from relayq.passes.quantization.annotation.rules import Ladders
 from relayq.passes.quantization.attributes import ACCURACY
 from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.imported.four_bits import given_blocks, nearest_groups
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes, node_macs
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.recipe import (
@@ -38,7 +40,7 @@ from relayq.tuning.noise import ratio_at
 from relayq.tuning.search import Search, Trial
 from relayq.tuning.trials import Trials, judged
 from relayq.tuning.twins import Site, Step, Stored
-from relayq.tuning.weight_bits import with_int4
+from relayq.tuning.weight_bits import with_given_int4, with_int4
 
 _UNSEEN = "Calibration did not show the range of its input."
 _NO_DATA = "There was no calibration data."
@@ -50,7 +52,9 @@ _GUILTY_SHARE = 1 / 12
 def without_data(mod: IRModule, config: QConfig) -> IRModule:
     """Run-time scales suit inputs of any size, where the options allow them."""
     ladders = Ladders(mod.main, config)
-    recipe = ladders.first_recipe()
+    recipe = _with_grids(ladders.first_recipe(), mod)
+    if not config.packs_weights:
+        recipe = recipe.with_int4(recipe.grids)
     if config.allows_rows:
         layers = [node for node, _ in nested_nodes(mod.main) if is_layer(node)]
         recipe = _at_run_time(recipe, ladders, layers, _NO_DATA)
@@ -87,6 +91,8 @@ class _Tuner:
             trial = self._with_formats(recipe.with_int4(()))
             if config.packs_weights:
                 trial = with_int4(trials, trial, self._int4_goal())
+        if not config.packs_weights:
+            trial = with_given_int4(trials, trial, self._goal)
         if config.calibrate_mode == "auto" and config.bias_correction and not config.metric:
             trial = with_output_bias(trials, trial)
         self._report(trial)
@@ -132,7 +138,7 @@ class _Tuner:
         return None if self._trials.generates else SqnrGoal(RUINED_DB, "", self._checker.labels)
 
     def _first_recipe(self) -> Recipe:
-        config, recipe = self._config, self._ladders.first_recipe()
+        config, recipe = self._config, _with_grids(self._ladders.first_recipe(), self._plain)
         if config.calibrate_mode != "auto":
             return recipe
         function = self._trials.builder.mod.main
@@ -238,6 +244,11 @@ class _Tuner:
         least = min(trial.noise.worst * _GUILTY_SHARE, ratio_at(RUINED_DB))
         own = sorted(self._trials.own_noises(trial), reverse=True)
         return [name for noise, names in own if noise > least for name in names]
+
+
+def _with_grids(recipe: Recipe, mod: IRModule) -> Recipe:
+    grids = {name: nearest_groups(blocks) for name, blocks in given_blocks(mod).items()}
+    return dataclasses.replace(recipe, grids=grids)
 
 
 def _at_run_time(recipe: Recipe, ladders: Ladders, layers: Sequence[Node], reason: str) -> Recipe:

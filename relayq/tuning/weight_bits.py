@@ -71,6 +71,30 @@ def with_int4(trials: Trials, start: Trial, goal: Goal | None) -> Trial:
     return attempt(count) if count < len(later) else start
 
 
+def with_given_int4(trials: Trials, start: Trial, goal: Goal) -> Trial:
+    """Weights that came with four bits keep them, but for the noisiest if the goal needs that."""
+    recipe = start.recipe
+    given = {name for name in recipe.grids if recipe.layers[name].input.is_integer}
+    if not given:
+        return start
+    everywhere = judged(trials.checked(recipe.with_int4(given)), goal)
+    if everywhere.verdict.is_met or not judged(start, goal).verdict.is_met:
+        return everywhere
+    merits = [
+        (noise / sum(x.value.size for name in own for x in _weights(trials.nodes[name])), own)
+        for noise, names in trials.own_noises(everywhere)
+        if (own := [name for name in names if name in given])
+    ]
+    order = [names for _, names in sorted(merits, reverse=True)]
+
+    @functools.cache
+    def attempt(count: int) -> Trial:
+        return judged(trials.checked(recipe.with_int4(given.difference(*order[:count]))), goal)
+
+    count = bisect.bisect(range(len(order)), False, 1, key=lambda n: attempt(n).verdict.is_met)
+    return attempt(count) if count < len(order) else start
+
+
 def _weights(nodes: Sequence[Node]) -> Iterable[Node]:
     operands = (node.inputs[node.op is not ops.take] for node in nodes)
     return (x for x in operands if x.is_const)

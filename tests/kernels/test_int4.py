@@ -7,6 +7,7 @@ import relayq
 from relayq import ops
 from relayq.ir import const, symbol
 from relayq.ops import int4, qnn, rotation
+from relayq.ops.blocks import Blocks
 from support.kernels import check, draw, int4_weights, module_of, on_every_target, rescaled, var
 
 pytestmark = on_every_target
@@ -23,6 +24,19 @@ def test_dense_layers_read_their_weights_packed(target, dtype, rows, depth, colu
     y = qnn.dense(x, weights, zero_point=37 * (dtype == "uint8"))
     [kernel] = check(rescaled(rng, y, (columns,)) if columns == 64 else y, rng, target)
     assert kernel.endswith("by int4")
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "size", "zero_points"),
+    [((1,), 16, 1, 16, False), ((2, 13), 96, 67, 64, True), ((3, 1), 512, 200, 32, True)],
+)
+def test_float_layers_read_blocks_packed(target, rows, depth, columns, size, zero_points):
+    rng = np.random.default_rng(depth)
+    scales = draw(rng, (columns, -(-depth // size)))
+    zeros = draw(rng, scales.shape, "uint8") % 16 if zero_points else np.uint8(8)
+    weights = Blocks(draw(rng, (columns, depth // 2), "uint8"), scales, zeros, depth, size).node()
+    [kernel] = check(ops.relu(ops.dense(var("x", (*rows, depth)), weights)), rng, target)
+    assert "float32 by int4" in kernel
 
 
 def test_the_largest_products_do_not_saturate(target):

@@ -64,6 +64,8 @@ def run_onnxruntime(model, feed):
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         if unsigned_weights:  # without VNNI, its uint8 by int8 products saturate
             options.add_session_config_entry("session.x64quantprecision", "1")
+        if model.producer_name != "relayq":  # or it rounds the input of a layer with 4-bit weights
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     try:

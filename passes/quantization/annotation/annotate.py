@@ -64,6 +64,7 @@ class Plan:
             if (is_layer(node) or node.op is ops.take) and choice_name(node) in recipe.layers
         }
         self._int4 = {node for node in chosen if recipe.layers[choice_name(node)].is_int4}
+        self._grids = recipe.grids
         self.skipped = {
             node for node in function.nodes
             if node in skipped or (node in chosen and not chosen[node].is_integer)
@@ -157,4 +158,7 @@ class Plan:
                 x, scales.wide_grid((0, config.global_scale), limit, config)
             )
         per_channel, is_int4 = config.per_channel or need is Need.TABLE, reader in self._int4
+        if is_int4 and (grid := self._grids.get(choice_name(reader))):
+            kept = weights.Weights(x.value, grid.scale, ops.int4.BOUNDS, grid.groups)
+            return markers.mark_weights(x, kept)
         return markers.mark_weights(x, weights.fitted(x.value, config, per_channel, is_int4))

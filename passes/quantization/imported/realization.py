@@ -9,14 +9,17 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Function, Node, const, map_functions
 from relayq.ops import qnn
+from relayq.ops.blocks import Blocks, blocks_of
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
 from relayq.ops.formats import code_range
+from relayq.ops.int4 import Groups, packed
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.imported import operators
 from relayq.passes.quantization.imported.constants import Stored
+from relayq.passes.quantization.imported.four_bits import exact_codes
 from relayq.passes.quantization.imported.integer_layers import fits_eight_bits, integer_layer
 from relayq.passes.quantization.imported.operators import dequantize_linear, quantize_linear
-from relayq.passes.quantization.layers import bodies, channel_shape, is_layer
+from relayq.passes.quantization.layers import bodies, channel_shape, choice_name, is_layer
 from relayq.passes.quantization.realization.given_rescale import nearest_codes, rescale
 from relayq.passes.quantization.realization.realize import Realization
 from relayq.passes.quantization.realization.values import UNLIMITED, Codes, Sum, Term, Value, Wide
@@ -49,11 +52,10 @@ class GivenScales(Realization):
     def _realized(self, node: Node) -> Value:
         if node.op in (quantize_linear, dequantize_linear):
             return self._converted(node)
+        if node.op is ops.dense and (blocks := blocks_of(node.inputs[1])):
+            return self._four_bit_layer(node, blocks)
         if is_layer(node) and "weight_scale" not in node.attrs:
-            if obstacle := self._obstacle(node):
-                self._reasons[node.origin.layer if node.origin else node.label] = obstacle
-                return self._in_float(node)
-            return self._layer(node)
+            return self._best_layer(node, self._stored.get(node.inputs[1]))
         if bodies(node):
             return map_functions(
                 self._in_float(node),
@@ -119,10 +121,28 @@ class GivenScales(Realization):
             return Codes(self._adopt(nearest_codes(value / grid.scale, grid), node), grid)
         return super().as_codes(node, grid)
 
-    def _obstacle(self, layer: Node) -> str | None:
+    def _four_bit_layer(self, layer: Node, blocks: Blocks) -> Value:
+        exact = exact_codes(blocks)
+        if exact is None:
+            self._reasons[choice_name(layer)] = "Its 4-bit blocks have unrelated scales."
+            return self._in_float(layer)
+        steps, (scale, groups) = exact
+        stored = Stored(steps, np.broadcast_to(scale, steps.shape))
+        return self._best_layer(layer, stored, groups if blocks.is_symmetric else None)
+
+    def _best_layer(
+        self, layer: Node, weights: Stored | None, groups: Groups | None = None
+    ) -> Value:
+        if obstacle := self._obstacle(layer, weights):
+            self._reasons[choice_name(layer)] = obstacle
+            return self._in_float(layer)
+        assert weights is not None
+        return self._layer(layer, weights, groups)
+
+    def _obstacle(self, layer: Node, weights: Stored | None) -> str | None:
         """Why a layer cannot be integer and still give what the file says."""
-        data, weights = self._values[layer.inputs[0]], self._stored.get(layer.inputs[1])
-        if not any(operand.is_const for operand in layer.inputs[:2]):
+        data = self._values[layer.inputs[0]]
+        if weights is None and not any(operand.is_const for operand in layer.inputs[:2]):
             return "It multiplies two tensors that are both computed at run time."
         if weights is None:
             return "The file does not quantize its weights."
@@ -137,13 +157,14 @@ class GivenScales(Realization):
         reach = np.abs(_sum_bounds(weights, data)).max()
         return "Its sums could overflow 32 bits." if reach > INT32_MAX else None
 
-    def _layer(self, layer: Node) -> Sum:
-        data, weights = self._values[layer.inputs[0]], self._stored[layer.inputs[1]]
-        scale = weights.scale_by_row()
+    def _layer(self, layer: Node, weights: Stored, groups: Groups | None) -> Sum:
+        data, scale = self._values[layer.inputs[0]], weights.scale_by_row()
         assert isinstance(data, Codes | Wide)
         assert scale is not None
         zero_point = data.grid.zero_point
         sums = integer_layer(layer, data.node, zero_point, weights.steps, data.grid.scale, scale)
+        if groups:
+            sums = sums.with_inputs([data.node, packed(weights.steps, groups)])
         low, high = _sum_bounds(weights, data)
         step = scale.astype(np.float64) * data.grid.scale
         step = step.reshape(channel_shape(layer)) if scale.ndim else np.asarray(step)

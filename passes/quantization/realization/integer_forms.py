@@ -129,19 +129,10 @@ def _take(node: Node, inputs: Sequence[Value], context: Context) -> Value | None
 
 def _packed_rows(table: Node, indices: Node) -> Node:
     """Only the rows that are looked up are unpacked, too."""
-    columns = np.arange(table.attrs["shape"][1])
-    words, within = np.divmod(columns, int4.WORD_WEIGHTS)
-    halves, places = np.divmod(within, int4.WORD_BYTES)
-
-    def spread(x: Node, picks: Array) -> Node:
-        rows = ops.take(x, indices, axis=0)
-        return ops.cast(ops.take(rows, const(picks, "int64"), axis=indices.rank), dtype="int32")
-
-    pairs = spread(table.inputs[0], words * int4.WORD_BYTES + places)
-    weights = ops.bitwise_and(
-        ops.right_shift(pairs, const(4 * halves, "int32")), const(15, "int32")
-    )
-    return (weights - int4.OFFSET) * spread(table.inputs[1], columns // table.attrs["group_size"])
+    (packed, multipliers), length = table.inputs, table.attrs["shape"][1]
+    factors = int4.columns_at(multipliers, indices, np.arange(length) // table.attrs["group_size"])
+    weights = int4.nibbles_at(packed, indices, length) - int4.OFFSET
+    return weights * ops.cast(factors, dtype="int32")
 
 
 @realize_rule(Role.JOIN)

@@ -29,14 +29,18 @@ from relayq.frontend.onnx.call import (
     Tensors,
     Unsupported,
     Value,
+    supports,
 )
 from relayq.frontend.onnx.converters.branches import either
 from relayq.frontend.onnx.limits import MAX_FORKS
 from relayq.frontend.onnx.loading import Source, reads, schedule
-from relayq.frontend.onnx.precision import computed_array
+from relayq.frontend.onnx.precision import FOUR_BITS, computed_array, declared_dtype
 from relayq.frontend.onnx.state import ExposedState
 from relayq.ir import Array, Condition, Node, Origin, const
-from relayq.ir.types import FLOATS, as_dtype, require
+from relayq.ir.types import FLOATS, require
+
+_MOVE_FOUR_BITS = ("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
+_READ_FOUR_BITS = ("DequantizeLinear", "QuantizeLinear", "Cast", "GatherBlockQuantized", "Shape")
 
 
 @dataclass
@@ -99,7 +103,7 @@ class Scope:
 
     def constant(self, name: str, value: Array, *, weight: bool = False) -> None:
         try:
-            self.declared[name] = as_dtype(value.dtype)
+            self.declared[name] = declared_dtype(value)
         except Error as problem:
             raise Error(f"the tensor {name!r}: {problem}") from None
         value = computed_array(value)
@@ -198,6 +202,7 @@ class Scope:
         while inputs and inputs[-1] is None:
             inputs.pop()
         results: Sequence[Value | None]
+        self._follow_four_bits(call)
         if local := self.model.functions.get(functions.key(node)):
             results = self._inline(local, node, f"{self.prefix}{node.name or first}/", self.origin)
         else:
@@ -211,8 +216,17 @@ class Scope:
             self.declared.update(
                 (name, declared)
                 for name, value in given.items()
-                if isinstance(value, Node) and value.dtype in FLOATS
+                if isinstance(value, Node) and (value.dtype in FLOATS) != (declared in FOUR_BITS)
             )
+
+    def _follow_four_bits(self, call: Call) -> None:
+        """Arithmetic on the bytes that hold them would not wrap or saturate as theirs does."""
+        kinds = (self.declared.get(name) for name in call.proto.input)
+        if kind := next((kind for kind in kinds if kind in FOUR_BITS), None):
+            if call.op_type in _MOVE_FOUR_BITS:
+                call.declared = kind
+            else:
+                supports(call.op_type in _READ_FOUR_BITS, f"an input of {kind}")
 
     def _define(self, results: Mapping[str, Value], origin: Origin) -> None:
         accept = self.model.builder.accept

@@ -23,7 +23,7 @@ def with_balances(trials: Trials, recipe: Recipe) -> Trial:
         plan = Plan(trials.builder.mod.main, recipe)
         # Where fetching the weights takes the time, a rotation takes none that shows.
         may_rotate = config.rotate and (trials.generates or config.packs_weights)
-        groups = _unshared(trials, smoothable(plan))
+        groups = _changeable(trials, smoothable(plan))
         balances = best_balances(plan, groups, trials.evidence.fitting, may_rotate)
         trials.builder = trials.builder.balanced(balances, {})
         rotated = (group for group, balance in balances.items() if balance.rotation)
@@ -37,7 +37,7 @@ def with_balances(trials: Trials, recipe: Recipe) -> Trial:
 def fed_back(trials: Trials, recipe: Recipe) -> Recipe:
     """With error feedback, if the options allow it."""
     is_allowed = trials.config.calibrate_mode == "auto" and trials.config.error_feedback
-    names = recipe.layers.keys() - trials.sharing
+    names = recipe.layers.keys() - trials.fixed_weights
     return recipe.with_method(ERROR_FEEDBACK, names) if is_allowed else recipe
 
 
@@ -56,7 +56,7 @@ def _equalized(trials: Trials, start: Trial) -> Trial:
     plan, profile = Plan(function, start.recipe), trials.builder.profile
     pinned = {x for x, seen in profile.by_node(function).items() if seen.pinned} if profile else ()
     groups = equalizable(plan, pinned, integer_only=start.noise.sqnr_db > DEFAULT_DB + CHANCE_DB)
-    balances = best_balances(plan, _unshared(trials, groups), fitting)
+    balances = best_balances(plan, _changeable(trials, groups), fitting)
     rescaled = rescaled_statistics(function, balances, fitting)
 
     def applied(chosen: Mapping[Group, Balance]) -> tuple[Trial, Builder]:
@@ -86,9 +86,8 @@ def with_output_bias(trials: Trials, trial: Trial) -> Trial:
     return trial._replace(calibrated=shifted, noise=noise) if is_better else trial
 
 
-def _unshared(trials: Trials, groups: Sequence[Group]) -> list[Group]:
-    """A method would give a layer weights of its own, where it shares them."""
-    return [group for group in groups if trials.sharing.isdisjoint(_names([group]))]
+def _changeable(trials: Trials, groups: Sequence[Group]) -> list[Group]:
+    return [group for group in groups if trials.fixed_weights.isdisjoint(_names([group]))]
 
 
 def _names(groups: Iterable[Group]) -> list[str]:

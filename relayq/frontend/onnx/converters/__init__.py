@@ -9,6 +9,7 @@ from relayq.frontend.onnx.converters import (  # noqa: F401
     creation,
     detection,
     einsum,
+    four_bits,
     fused,
     fused_attention,
     grouped_attention,

@@ -8,13 +8,13 @@ from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, converts
 from relayq.frontend.onnx.loading import dtype_name
-from relayq.frontend.onnx.precision import computed_array
+from relayq.frontend.onnx.precision import computed_array, declared_dtype
 from relayq.ir import Array, Node, const, dims
-from relayq.ir.types import as_dtype, require
+from relayq.ir.types import require
 
 
 def _constant(call: Call, value: Array) -> Node:
-    call.computed_as(as_dtype(value.dtype))
+    call.computed_as(declared_dtype(value))
     return const(computed_array(value))
 
 

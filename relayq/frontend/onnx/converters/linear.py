@@ -12,12 +12,18 @@ def _is_weight(call: Call, x: Node) -> bool:
     return x.rank == 2 and fixed and compose.is_float(x) and call.builder.is_static(x)
 
 
+def _rows_first(weight: Node) -> Node:
+    """Packed weights stay so only if the layer reads them directly."""
+    is_packed = weight.op is ops.transpose and weight.inputs[0].op is ops.blocks.dequantize
+    return weight.inputs[0] if is_packed else compose.transpose(weight, (1, 0))
+
+
 @converts("MatMul")
 def matmul(call: Call, a: Node, b: Node) -> Node:
     if b.rank == 1:
         return compose.squeeze(matmul(call, a, compose.unsqueeze(b, 1)), -1)
     if _is_weight(call, b):
-        return ops.dense(a, compose.transpose(b, (1, 0)))
+        return ops.dense(a, _rows_first(b))
     if a.rank == 1:
         return compose.squeeze(matmul(call, compose.unsqueeze(a, 0), b), -2)
     if _is_weight(call, a) and not call.builder.is_static(b):

@@ -7,16 +7,21 @@ both spellings integer.
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.onnx.call import Call, converts, supports
+from relayq.frontend.onnx.converters import four_bits
 from relayq.frontend.onnx.converters.linear import matmul
 from relayq.frontend.onnx.converters.windows import conv
 from relayq.frontend.onnx.loading import dtype_name
+from relayq.frontend.onnx.precision import FOUR_BITS, computed_dtype
 from relayq.ir import Array, Node, const
 from relayq.ir.types import require
 from relayq.passes.quantization.imported import integer_layers, operators
+
+_FOUR_BIT_TYPES: dict[int, str] = {TensorProto.INT4: "int4", TensorProto.UINT4: "uint4"}
 
 
 def _spread(parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -41,9 +46,15 @@ def quantize_linear(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Node:
-    zero_point = zero_point or const(0, dtype_name(output_dtype) if output_dtype else "uint8")
+    kind = _FOUR_BIT_TYPES.get(output_dtype) or dtype_name(output_dtype or TensorProto.UINT8)
+    if zero_point and call.op_type == "QuantizeLinear":
+        kind = call.scope.declared.get(call.proto.input[2], kind)
+    zero_point = zero_point or const(0, computed_dtype(kind))
     parameters = (_spread(p, x, axis, block_size) for p in (scale, zero_point))
-    return operators.quantize_linear(compose.cast(x, scale.dtype), *parameters)
+    codes = operators.quantize_linear(compose.cast(x, scale.dtype), *parameters)
+    if kind not in FOUR_BITS:
+        return codes
+    return compose.clamp(codes, *(const(end, call.computed_as(kind)) for end in FOUR_BITS[kind]))
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -59,7 +70,8 @@ def dequantize_linear(
 ) -> Node:
     zero_point = zero_point or const(0, x.dtype)
     require(zero_point.dtype == x.dtype, f"its zero point is {zero_point.dtype}, not {x.dtype}")
-    y = operators.dequantize_linear(
+    y = four_bits.dequantized(call, x, scale, zero_point, axis, block_size)
+    y = y or operators.dequantize_linear(
         x, *(_spread(p, x, axis, block_size) for p in (scale, zero_point))
     )
     return compose.cast(y, call.computed_as(dtype_name(output_dtype))) if output_dtype else y
