@@ -92,8 +92,8 @@ def test_microsoft_operators_whose_data_does_not_come_first(node):
 
 
 def test_a_standard_name_in_another_domain_is_not_taken_for_the_standard_operator():
-    model, _ = one_node("Gelu", normal(3), opset=20)
-    with pytest.raises(relayq.Error, match=r"unsupported operators: com\.microsoft\.Gelu"):
+    model, _ = one_node("Pad", normal(3), opset=20)
+    with pytest.raises(relayq.Error, match=r"unsupported operators: com\.microsoft\.Pad"):
         relayq.frontend.from_onnx(in_microsoft_domain(model))
 
 
