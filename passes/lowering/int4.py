@@ -43,7 +43,7 @@ class UnpackWeights(FunctionPass):
 def unpack_rows_looked_up(node: Node, uses: Uses) -> Node | None:
     """The other rows of a table stay packed."""
     table, indices = node.inputs
-    if node.attrs["axis"] != 0 or (found := blocks.blocks_of(table)) is None:
+    if node.attrs["axis"] != 0 or table.rank != 2 or (found := blocks.blocks_of(table)) is None:
         return None
     packed, *parameters = table.inputs
     owners = np.arange(found.depth) // found.size

@@ -23,7 +23,8 @@ _CLIPPED_STEPS = 0.3
 class Grouped(NamedTuple):
     """The grid of weights that had four bits in their file."""
 
-    scale: Array  # as (rows, 1)
+    shape: tuple[int, ...]
+    scale: Array  # broadcasting against them along axis 0
     groups: Groups
 
 

@@ -34,7 +34,9 @@ def test_float_layers_read_blocks_packed(target, rows, depth, columns, size, zer
     rng = np.random.default_rng(depth)
     scales = draw(rng, (columns, -(-depth // size)))
     zeros = draw(rng, scales.shape, "uint8") % 16 if zero_points else np.uint8(8)
-    weights = Blocks(draw(rng, (columns, depth // 2), "uint8"), scales, zeros, depth, size).node()
+    weights = Blocks(
+        draw(rng, (columns, depth // 2), "uint8"), scales, zeros, (columns, depth), size
+    ).node()
     [kernel] = check(ops.relu(ops.dense(var("x", (*rows, depth)), weights)), rng, target)
     assert "float32 by int4" in kernel
 

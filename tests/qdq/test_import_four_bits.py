@@ -45,6 +45,7 @@ def n_bits(*operands, x=X, bits=4, block_size=32, columns=24, **attrs):
 
 
 BLOCKED, GEMM = "axis = 0, block_size = 16", "y = Gemm<transB = 1>(x, w)"
+CONV = "a = Constant<value_ints = [-1, 16, 4]>() i = Reshape(x, a) y = Conv(i, w)"
 LAYERS = {
     "blocked": dequantizing(BLOCKED, q=codes(INT4, 64, 24), s=scales(4, 24)),
     "zero points": dequantizing(
@@ -60,6 +61,11 @@ LAYERS = {
     "per axis with zero points": dequantizing(
         "axis = 0", GEMM, q=codes(UINT4, 9, 64), s=scales(9), z=codes(UINT4, 9)
     ),
+    "filters": dequantizing("axis = 0", CONV, q=codes(INT4, 6, 16, 3), s=scales(6)),
+    "pointwise": dequantizing(
+        "axis = 1, block_size = 8", CONV, q=codes(INT4, 6, 16, 1), s=scales(6, 2, 1)
+    ),
+    "unsigned filters": dequantizing("", CONV, q=codes(UINT4, 6, 16, 2), s=scales()),
     "per tensor": dequantizing("", q=codes(UINT4, 64, 24), s=scales(), z=codes(UINT4)),
     "per tensor, transposed": dequantizing("", GEMM, q=codes(INT4, 9, 64), s=scales()),
 }
@@ -71,12 +77,12 @@ def test_a_layer_is_exact_and_stays_packed(name):
     assert [layer.weight_bits for layer in relayq.layers(mod)] == [4]
 
 
-@pytest.mark.parametrize("name", ["blocked", "unsigned", "short block", "per axis"])
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "unsigned filters"])
 def test_a_quantized_layer_keeps_four_bits(name, tmp_path):
     mod, params = from_onnx(LAYERS[name])
     relayq.save(relayq.quantize(mod, params, [normal(9, 64), normal(8, 64)]), tmp_path / "m.rq")
     qmod = relayq.load(tmp_path / "m.rq")
-    layer = relayq.layers(qmod)[0]
+    [layer] = relayq.layers(qmod)
     assert (layer.precision, layer.weight_bits) == ("int8", 4)
     want, got = (relayq.build(each, target="reference")(X) for each in (mod, qmod))
     assert sqnr_db(want, got) > 30

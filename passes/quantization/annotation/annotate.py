@@ -159,6 +159,8 @@ class Plan:
             )
         per_channel, is_int4 = config.per_channel or need is Need.TABLE, reader in self._int4
         if is_int4 and (grid := self._grids.get(choice_name(reader))):
-            kept = weights.Weights(x.value, grid.scale, ops.int4.BOUNDS, grid.groups)
-            return markers.mark_weights(x, kept)
+            if grid.shape == x.shape:
+                kept = weights.Weights(x.value, grid.scale, ops.int4.BOUNDS, grid.groups)
+                return markers.mark_weights(x, kept)
+            is_int4 = False  # these are the layer's zero points
         return markers.mark_weights(x, weights.fitted(x.value, config, per_channel, is_int4))

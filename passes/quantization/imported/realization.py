@@ -52,7 +52,7 @@ class GivenScales(Realization):
     def _realized(self, node: Node) -> Value:
         if node.op in (quantize_linear, dequantize_linear):
             return self._converted(node)
-        if node.op is ops.dense and (blocks := blocks_of(node.inputs[1])):
+        if node.op in (ops.dense, ops.conv) and (blocks := blocks_of(node.inputs[1])):
             return self._four_bit_layer(node, blocks)
         if is_layer(node) and "weight_scale" not in node.attrs:
             return self._best_layer(node, self._stored.get(node.inputs[1]))
@@ -126,9 +126,9 @@ class GivenScales(Realization):
         if exact is None:
             self._reasons[choice_name(layer)] = "Its 4-bit blocks have unrelated scales."
             return self._in_float(layer)
-        steps, (scale, groups) = exact
-        stored = Stored(steps, np.broadcast_to(scale, steps.shape))
-        return self._best_layer(layer, stored, groups if blocks.is_symmetric else None)
+        steps, grid = exact
+        stored = Stored(steps, np.broadcast_to(grid.scale, steps.shape))
+        return self._best_layer(layer, stored, grid.groups if blocks.is_symmetric else None)
 
     def _best_layer(
         self, layer: Node, weights: Stored | None, groups: Groups | None = None

@@ -13,49 +13,54 @@ from relayq.ops import int4
 from relayq.ops.blocks import Blocks
 
 
-def matrix(codes: Array, scales: Array, zero_points: Array, size: int, bits: int = 4) -> Node:
-    """From unsigned codes, and a scale and a zero point for each block of a row."""
-    zero_points = np.broadcast_to(zero_points, scales.shape)
-    require(scales.shape == (len(codes), -(-codes.shape[1] // size)), "its scales miss blocks")
+def _weights(codes: Array, scales: Array, zero_points: Array, size: int, bits: int = 4) -> Node:
+    """From unsigned codes, and a scale and a zero point for each block of a filter."""
+    rows, zero_points = codes.reshape(len(codes), -1), np.broadcast_to(zero_points, scales.shape)
+    require(scales.shape == (len(rows), -(-rows.shape[1] // size)), "its scales miss blocks")
     scales = np.ascontiguousarray(scales, np.float32)
     if bits > 4:
-        zeros, steps = (x.repeat(size, 1)[:, : codes.shape[1]] for x in (zero_points, scales))
+        zeros, steps = (int4.Groups(x, size).spread(codes.shape) for x in (zero_points, scales))
         return const(np.subtract(codes, zeros, dtype=np.float32) * steps)
     if bits < 4:  # centred, so that symmetric ones stay so
         shift = int4.OFFSET - 2 ** (bits - 1)
-        codes, zero_points = codes + shift, zero_points + shift
+        rows, zero_points = rows + shift, zero_points + shift
     zero_points = np.array(zero_points, np.float32 if zero_points.dtype.kind == "f" else np.uint8)
-    return Blocks(int4.pack(codes), scales, zero_points, codes.shape[1], size).node()
+    return Blocks(int4.pack(rows), scales, zero_points, codes.shape, size).node()
 
 
 def dequantized(
     call: Call, x: Node, scale: Node, zero_point: Node, axis: int, block_size: int
 ) -> Node | None:
-    """A DequantizeLinear, if it is that of a stored matrix of int4 or uint4."""
+    """A DequantizeLinear, if it is that of a layer's stored int4 or uint4 weights."""
     kind = call.scope.declared.get(call.proto.input[0], "")
-    if kind not in FOUR_BITS or x.rank != 2 or scale.dtype != "float32" or x.tensor.size == 0:
+    if kind not in FOUR_BITS or x.rank < 2 or scale.dtype != "float32" or x.tensor.size == 0:
         return None
     codes, scales, zeros = map(call.builder.number, (x, scale, zero_point))
     if codes is None or scales is None or zeros is None:
         return None
     require(zeros.size == 1 or zeros.shape == scales.shape, "each scale needs one zero point")
     codes, zeros = ((each - FOUR_BITS[kind][0]).astype(np.uint8) for each in (codes, zeros))
+    readers = [node for node in call.scope.nodes if call.proto.output[0] in node.input]
     if scales.size == 1:  # either axis would do, and a MatMul sums along the first
-        readers = (node for node in call.scope.nodes if call.proto.output[0] in node.input)
-        along = int(any(r.op_type == "Gather" or _is_transposing(r) for r in readers))
+        along, block_size = int(any(map(_sums_along_rows, readers))), 0
     else:
-        along = compose.from_front(axis, 2) if block_size else 1 - compose.from_front(axis, 2)
+        axis = compose.from_front(axis, x.rank)
+        along = axis if block_size else 1 - axis
+    if x.rank > 2:  # a block must be one run of a filter
+        is_run = along == 1 and (not block_size or codes[0, 0].size == 1)
+        if not (is_run and all(node.op_type == "Conv" for node in readers)):
+            return None
     codes, scales, zeros = (each if along else each.T for each in (codes, scales, zeros))
-    if not block_size or scales.size == 1:
-        scales = np.broadcast_to(scales.reshape(-1, 1), (len(codes), 1))
-        zeros, block_size = zeros.reshape(-1, 1), codes.shape[1]
-    rows = matrix(codes, scales, zeros, block_size)
-    return rows if along else compose.transpose(rows, (1, 0))
+    scales, zeros = (x.reshape(len(x) if x.size > 1 else 1, -1) for x in (scales, zeros))
+    if not block_size:
+        scales, block_size = np.broadcast_to(scales, (len(codes), 1)), codes[0].size
+    weights = _weights(codes, scales, zeros, block_size)
+    return weights if along else compose.transpose(weights, (1, 0))
 
 
-def _is_transposing(reader: NodeProto) -> bool:
+def _sums_along_rows(reader: NodeProto) -> bool:
     is_gemm = any(attr.name == "transB" and attr.i for attr in reader.attribute)
-    return is_gemm or reader.op_type == "Transpose"
+    return is_gemm or reader.op_type in ("Conv", "Gather", "Transpose")
 
 
 def _fields(stored: Array, rows: int, bits: int) -> Array:
@@ -107,7 +112,7 @@ def matmul_n_bits(
         if (order != np.arange(K)).any():
             call.require(x.shape[-1], "equal", K, "takes K features")
             x, codes = ops.take(x, const(order, "int64"), axis=x.rank - 1), codes[:, order]
-    y = ops.dense(x, matrix(codes, steps, zeros, block_size, bits))
+    y = ops.dense(x, _weights(codes, steps, zeros, block_size, bits))
     return y if bias is None else y + bias
 
 
@@ -128,12 +133,13 @@ def gather_blocks(
     supports(table.rank == 2 and axes == [0, 1], "any table but a matrix with blocks in its rows")
     require(block_size > 0, "block_size must be positive")
     if call.scope.declared.get(call.proto.input[0]) in FOUR_BITS:
+        supports(scales.tensor.size != 1, "a table of one block")
         rows = dequantized(call, table, scales, zero_points or const(0), 1, block_size)
         supports(rows, "a table that is computed at run time")
     else:
         shape = fixed(scales.shape)
         codes = _fields(call.array(table), shape[0], bits)
         zeros = _zero_points(call, zero_points, shape, bits)
-        rows = matrix(codes, call.array(scales), zeros, block_size, bits)
+        rows = _weights(codes, call.array(scales), zeros, block_size, bits)
     assert rows is not None
     return ops.take(rows, indices, axis=0)
