@@ -1,6 +1,12 @@
 """MLPerf Tiny's int8 models on emulated Cortex-M cores, beside CMSIS-NN and TensorFlow Lite Micro.
 
-The peers are not run: their counts are repeatable, and `docs/performance.md` has their method.
+Instructions are counted under `qemu-system-arm -icount shift=0`, on mps2-an386 and mps3-an547.
+
+The peers are not run, since their counts are repeatable. CMSIS-NN, at commit 99f736a6, was built by
+arm-none-eabi-gcc 12.2 with -O3, and each layer called the kernel that TensorFlow Lite Micro would,
+with no interpreter. The arena is from the `tflite-micro` package on a 64-bit host, where its
+bookkeeping is somewhat larger than on a chip. Its tensors alone take 16,000, 49,152, 73,728 and
+768 bytes.
 """
 
 from __future__ import annotations

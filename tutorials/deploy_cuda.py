@@ -165,4 +165,4 @@ for name, model in models.items():
     )
     print(f"{name:22}{agreement:15.1f}{sqnr:10.1f}{one:13.2f}{many:10.1f}")
 
-# docs/cuda.md says what runs on the GPU, and what has and has not been verified.
+# docs/guides/cuda.md says what runs on the GPU, and what has and has not been verified.

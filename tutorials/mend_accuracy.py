@@ -70,4 +70,4 @@ print(f"\nSQNR with the budget: {logits.sqnr_db:.1f} dB")
 print(f"accuracy with the budget: {accuracy(mended):.1%}")
 
 # A budget can be in your own terms too: pass `metric=`, a function from a built model to its
-# score, and `max_drop=`. docs/debugging.md has the details.
+# score, and `max_drop=`. docs/guides/accuracy.md has the details.

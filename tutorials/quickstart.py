@@ -69,4 +69,4 @@ for name, (in_float, in_int8) in figures.items():
     print(f"{name:26}{in_float:#9.4g}{in_int8:#9.4g}")
 
 # For your own model, change the path in step 1 and the inputs in step 2. If accuracy drops,
-# docs/quantization.md has the options.
+# docs/guides/accuracy.md shows what to do.

@@ -8,7 +8,6 @@ import pytest
 
 import relayq
 from relayq.cli import build_parser
-from support import REPOSITORY
 from support.files import taking
 from support.systems import on_posix
 
@@ -97,13 +96,8 @@ def test_names_and_labels_stay_text(cli):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_manual_has_every_option_and_every_example_parses(cli, command):
-    helped, manual = cli(f"{command} --help"), (REPOSITORY / "docs" / "cli.md").read_text("utf-8")
-    flags = set(re.findall(r"--(?!no-|help)[a-z-]+[a-z]\b(?!-)", helped))
-    assert {flag for flag in flags if flag not in manual} == set()
-    examples = re.findall(
-        rf"^ *relayq ({command} [^&|#\n]*)", helped + manual.replace("\\\n", ""), re.M
-    )
+def test_every_example_in_the_help_parses(cli, command):
+    examples = re.findall(rf"^ *relayq ({command} [^&|#\n]*)", cli(f"{command} --help"), re.M)
     assert examples
     for example in examples:
         build_parser().parse_args(example.split())

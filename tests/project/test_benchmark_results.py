@@ -31,13 +31,13 @@ def run_of(speed_ups, processor="Zen 3", **settings):
 @pytest.fixture
 def root(tmp_path):
     (tmp_path / "docs").mkdir()
-    for page in "README.md", "docs/performance.md":
+    for page in "README.md", "docs/figures.md":
         shutil.copy(REPOSITORY / page, tmp_path / page)
     return tmp_path
 
 
 def blocks(root, *recorded):
-    """The generated lines of the README and of the page on performance."""
+    """The generated lines of the README and of the page of figures."""
     for index, run in enumerate(recorded):
         runs.save(run, root / f"benchmarks/results/{index}.json")
     texts = manual.pages(root).values()
@@ -97,12 +97,25 @@ def test_each_processor_has_one_table_with_a_mean_for_each_group(root):
         "| Zen 3 | 1 mobile | 0.50 | 0.50 |",
         "| Zen 5 | 1 small | 5.00 | 5.00 |",
     ]
-    assert [line for line in page if line.startswith("#")] == ["### Zen 3", "### Zen 5"]
+    headings = [line for line in page if line.startswith("#")]
+    assert headings == ["### Zen 3", "### Zen 5", "### Other settings"]
     titles = [line.split("**")[1] for line in page if "**" in line]
-    assert titles == ["reference", "mobile", "reference, batch 16", "small"]
+    assert titles == ["reference", "mobile", "small"]
     assert "| vit | 2.00 | 8.00 | OpenVINO float | 50 |" in page
     assert "| geometric mean |  | 4.00 |  |  |" in page
-    assert f"- batch 16, 9 rounds: {MACHINE}" in page
+    assert "| Zen 3 | 1 reference, batch 16 | 3.00 | 3.00 |" in page
+    assert f"9 rounds on {MACHINE}" in page
+
+
+def test_a_printed_table_comes_with_its_processor_and_method(root):
+    (folder := root / "benchmarks/results/tables").mkdir(parents=True)
+    table = {"command": "go", "processor": "Zen 3", "method": "Once.", "rows": [["vit", "1", "2"]]}
+    table["columns"] = ["Model", "ms", "MB"]
+    for name, shown in ("a", ["Model", "MB"]), ("b", []):
+        (folder / f"{name}.json").write_text(json.dumps(table | {"title": name, "shown": shown}))
+    _, page = blocks(root)
+    assert {"## a", "`go`, on Zen 3. Once.", "| vit | 2 |"} <= set(page)
+    assert page[-1] == "- [b](../benchmarks/results/tables/b.json)"
 
 
 def test_a_rerun_beside_its_first_run_is_refused(root):

@@ -1,4 +1,4 @@
-"""Empty batches, NaN and infinity give what `docs/service.md` says, in every kind of kernel."""
+"""Empty batches, NaN and infinity give what `docs/runtime.md` says, in every kind of kernel."""
 
 import numpy as np
 import pytest

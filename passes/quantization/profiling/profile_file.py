@@ -1,4 +1,4 @@
-"""A profile as YAML, with its arrays in a file beside it. `docs/profiles.md` has the format."""
+"""A profile as YAML, with its arrays in a file beside it. `docs/files.md` has the format."""
 
 from __future__ import annotations
 
