@@ -22,7 +22,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "calibrate_mode": ("auto", "max", "percentile", "kl_divergence", "mse", "global_scale"),
     "weight_scale": ("max", "power2"),
     "activation_scale": ("max", "power2", None),
-    "target": (*BUNDLE_TARGETS, "cuda"),
+    "target": (*BUNDLE_TARGETS, "cuda", "onnx"),
     "rounding": ROUNDINGS,
     "partition_conversions": ("disabled", "enabled", "fully_integral"),
     "nbit_input": (*range(2, 9), 16),
@@ -118,6 +118,11 @@ class QConfig:
     def for_core(self) -> bool:
         """Whether the target is a microcontroller, which is quick with bytes alone."""
         return self.target in CORES
+
+    @property
+    def for_onnx(self) -> bool:
+        """Whether another runtime will run it, which has kernels for a few patterns of QDQ."""
+        return self.target == "onnx"
 
     @property
     def is_integral(self) -> bool:

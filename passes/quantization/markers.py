@@ -30,9 +30,10 @@ def mark_at_run_time(x: Node, scale: Scale, channel_axis: int) -> Node:
 
 def quantize_at_run_time(x: Node, scale: Scale, channel_axis: int) -> tuple[Node, Node, Node]:
     """Codes, and the scales and zero points that broadcast against them."""
-    if scale is Scale.SAMPLE:
-        rows = qnn.quantize_rows(ops.reshape(x, shape=(x.shape[0], dims.product(x.shape[1:]))))
-        each = (x.shape[0], *(1,) * (x.rank - 1))
+    if scale is not Scale.ROW:
+        each = (x.shape[0], *(1,) * (x.rank - 1)) if scale is Scale.SAMPLE else ()
+        flat = dims.product(each), dims.product(x.shape[bool(each) :])
+        rows = qnn.quantize_rows(ops.reshape(x, shape=flat))
         parts = [ops.reshape(rows[n], shape=each if n else x.shape) for n in range(3)]
     elif channel_axis == x.rank - 1:
         parts = list(map(qnn.quantize_rows(x).__getitem__, range(3)))
@@ -75,7 +76,9 @@ def run_time_scale_of(node: Node) -> Scale | None:
     item = scale.inputs[0] if scale.op in (ops.reshape, ops.transpose) else scale
     if item.op is not ITEM or item.inputs[0].op is not qnn.quantize_rows:
         return None
-    return Scale.SAMPLE if scale.op is ops.reshape else Scale.ROW
+    if scale.op is not ops.reshape:
+        return Scale.ROW
+    return Scale.SAMPLE if scale.rank else Scale.TENSOR
 
 
 def reads_weights(node: Node) -> bool:

@@ -33,3 +33,9 @@ def is_pointwise(node: Node) -> bool:
         operand.value.size == 1 if operand.is_const else operand.shape == node.shape
         for operand in node.inputs
     )
+
+
+def ceiling_of(node: Node) -> float | None:
+    """The top of a clamp from zero, such as ReLU6."""
+    is_clamp = node.op is ops.clip and node.attrs["a_min"] == 0 < node.attrs["a_max"]
+    return float(node.attrs["a_max"]) if is_clamp else None

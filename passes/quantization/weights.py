@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relayq import ops
 from relayq.ir import Array, Node
-from relayq.ops import int4
+from relayq.ops import int4, qnn
 from relayq.ops.bounds import INT32_MAX
 from relayq.ops.formats import code_range
 from relayq.ops.int4 import Groups
@@ -18,6 +19,8 @@ from relayq.passes.simplification.matching import constant
 _CHUNK = 1 << 17  # weights at a time, so that the passes over them stay in cache
 # A group's ends may be clipped by this much of a step, which the others' finer steps repay.
 _CLIPPED_STEPS = 0.3
+# Two products of this and a code of 255 fit 16 bits.
+UNSATURATING = 64
 
 
 class Grouped(NamedTuple):
@@ -61,14 +64,17 @@ class Weights(NamedTuple):
         return int4.packed(codes, self.groups) if self.groups else constant(codes, "int8")
 
 
-def fitted(values: Array, config: QConfig, per_channel: bool, is_int4: bool = False) -> Weights:
-    """With one scale, or with one for each index of axis 0."""
+def fitted(values: Array, reader: Node, config: QConfig, is_int4: bool = False) -> Weights:
+    """For a layer or a table: with one scale, or with one for each index of axis 0."""
+    per_channel = config.per_channel or reader.op is ops.take
     axes = tuple(range(1, values.ndim)) if per_channel else None
     highest = values.max(axes, keepdims=per_channel, initial=0)
     extent = np.maximum(highest, -values.min(axes, keepdims=per_channel, initial=0))
     (low, high), size = int4.BOUNDS, config.weight_group
     if not is_int4:
         limit = 127 if config.packs_weights else 2 ** (config.nbit_weight - 1) - 1
+        if config.for_onnx and adds_pairs(reader):
+            limit = min(limit, UNSATURATING)
         return Weights(values, scale_for(extent, limit, config.power2_weights), (-limit, limit))
     scale = scale_for(extent, -low * int4.MOST_MULTIPLIER if size else high, config.power2_weights)
     if not size:
@@ -78,6 +84,13 @@ def fitted(values: Array, config: QConfig, per_channel: bool, is_int4: bool = Fa
     scales = np.broadcast_to(scale.reshape(-1, 1), (len(values), 1))
     parts = [_multipliers(filters[part], scales[part], size) for part in _parts(values)]
     return Weights(values, scale, (low, high), Groups(np.concatenate(parts), size))
+
+
+def adds_pairs(layer: Node) -> bool:
+    """Whether other runtimes, on x86 without VNNI, add each two of its products in 16 bits."""
+    filters, groups = layer.inputs[1].shape[:2], layer.attrs.get("groups", 1)
+    is_depthwise = layer.op in (ops.conv, qnn.conv) and filters == (groups, 1) and groups > 1
+    return layer.op is not ops.take and not is_depthwise
 
 
 def _multipliers(filters: Array, scales: Array, size: int) -> Array:
@@ -97,9 +110,10 @@ def _parts(values: Array) -> list[slice]:
     return [slice(start, start + count) for start in range(0, len(values), count)]
 
 
-def largest_wide_code(values: Array, config: QConfig) -> int:
-    """One less than a power of two, at which these weights' sums with int16 still fit int32."""
-    scale = fitted(values, config, config.per_channel).scale.ravel()
+def largest_wide_code(layer: Node, config: QConfig) -> int:
+    """One less than a power of two, at which a layer's sums with int16 still fit int32."""
+    values = layer.inputs[1].value
+    scale = fitted(values, layer, config).scale.ravel()
     parts = (np.abs(values[part]).reshape(-1, values[0].size) for part in _parts(values))
     sums = np.concatenate([part.sum(1, np.float64) for part in parts])
     # Rounding, with error feedback or not, adds less than 1 to a code on average.

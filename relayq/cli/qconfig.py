@@ -18,7 +18,7 @@ def _precision(text: str) -> tuple[str, str]:
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "target": (
-        "where it will run: cpu (default), cuda, or a bundle's target, such as cortex-m4",
+        "where it will run: cpu (default), cuda, onnx, or a bundle's target, such as cortex-m4",
         {"metavar": "TARGET"},
     ),
     "fold_preprocessing": ("take uint8 RGB pixels, as a camera gives them (default: off)", _SWITCH),

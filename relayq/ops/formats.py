@@ -11,7 +11,8 @@ import numpy as np
 class Scale(enum.Enum):
     NONE = enum.auto()  # floats have none
     STATIC = enum.auto()  # one for the tensor, fixed in advance
-    SAMPLE = enum.auto()  # one for each index of axis 0, found at run time
+    TENSOR = enum.auto()  # one for the whole batch, found at run time
+    SAMPLE = enum.auto()  # one for each index of axis 0, likewise
     ROW = enum.auto()  # one for each row of a dense layer or pixel of a convolution, likewise
 
 
@@ -28,13 +29,14 @@ class Format:
 
     @property
     def is_dynamic(self) -> bool:
-        return self.scale in (Scale.SAMPLE, Scale.ROW)
+        return self.scale not in (Scale.NONE, Scale.STATIC)
 
     def __repr__(self) -> str:
         return self.name
 
 
 STATIC_UINT8 = Format("uint8", "uint8", Scale.STATIC, "int8")
+TENSOR_UINT8 = Format("uint8 by tensor", "uint8", Scale.TENSOR, "int8")
 SAMPLE_UINT8 = Format("uint8 by sample", "uint8", Scale.SAMPLE, "int8")
 ROW_UINT8 = Format("uint8 by row", "uint8", Scale.ROW, "int8")
 STATIC_INT16 = Format("int16", "int16", Scale.STATIC, "int16")  # its zero point is always 0
@@ -42,7 +44,8 @@ FLOAT32 = Format("float32", "float32", Scale.NONE, "float32")
 
 # From the coarsest to the most precise.
 FORMATS = {
-    each.name: each for each in (STATIC_UINT8, SAMPLE_UINT8, ROW_UINT8, STATIC_INT16, FLOAT32)
+    each.name: each
+    for each in (STATIC_UINT8, TENSOR_UINT8, SAMPLE_UINT8, ROW_UINT8, STATIC_INT16, FLOAT32)
 }
 # The element types that integer layers read, and what their kernels multiply.
 PRECISIONS = {each.dtype: each.precision for each in FORMATS.values() if each.is_integer}

@@ -5,51 +5,84 @@ They are the same for every processor, so that a recipe does not depend on where
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from relayq import ops
 from relayq.ir import Function, Node, Sizes
-from relayq.ops.formats import FLOAT32, ROW_UINT8, SAMPLE_UINT8, STATIC_INT16, STATIC_UINT8, Format
+from relayq.ops.formats import (
+    FLOAT32,
+    ROW_UINT8,
+    SAMPLE_UINT8,
+    STATIC_INT16,
+    STATIC_UINT8,
+    TENSOR_UINT8,
+    Format,
+)
 from relayq.passes.quantization.layers import channel_axis, count, nested_nodes, node_macs
-from relayq.passes.quantization.traits import is_depthwise, is_float32
+from relayq.passes.quantization.traits import has_rows, is_depthwise, is_float32
 
-# Of one multiply-add, and of one value of the input: making it, storing it and reading it again.
-_COSTS = {
-    STATIC_UINT8: (1.0, 0.0),
-    SAMPLE_UINT8: (1.0, 40.0),
-    ROW_UINT8: (1.0, 20.0),
-    STATIC_INT16: (1.7, 4.0),
-    FLOAT32: (3.2, 8.0),
-}
-_ROW, _ROW_RESULT = 550.0, 4.0  # finding one row's scale, and undoing it in one result
-# A depthwise layer shares no input among its products, so loads bound it, in every format.
-_DEPTHWISE = {"uint8": 4.0, "int16": 4.5, "float32": 5.0}
 _FLOAT_WEIGHT = 10.0  # three more bytes to fetch, and to keep in the file
 _VALUE, _KERNEL, _COMPILE = 10.0, 2e4, 1e8
 
 
-def layer_cost(nodes: Iterable[Node], input: Format, sizes: Sizes) -> float:
-    """`nodes` are those of one layer, or the reader of one table."""
-    each, value = _COSTS[input]
-    total = 0.0
-    for node in nodes:
-        weights = sum(x.value.size for x in node.inputs if x.is_const)
-        total += _FLOAT_WEIGHT * weights * (input == FLOAT32)
-        if node.op is ops.take:
-            continue
-        x = node.inputs[0]
-        values = count(x.tensor.size, sizes)
-        total += node_macs(node, sizes) * (_DEPTHWISE[input.dtype] if is_depthwise(node) else each)
-        total += values * value
-        if input == ROW_UINT8 and node.op in (ops.conv, ops.dense):
-            total += _ROW * values / max(count(x.shape[channel_axis(node)], sizes), 1)
-            total += _ROW_RESULT * count(node.tensor.size, sizes)
-    return total
+class Price(NamedTuple):
+    """Of a layer in one format."""
+
+    product: float  # one multiply-add
+    depthwise: float  # the same where no input is shared among products, so that loads bound it
+    value: float = 0  # of the input: making it, storing it and reading it again
+    result: float = 0  # undoing a run-time scale
+    row: float = 0  # finding one
 
 
-def tensor_cost(nodes: Iterable[Node], stored: Format, sizes: Sizes) -> float:
-    """What it takes to keep tensors that are not only read by layers in float."""
-    return sum(count(node.tensor.size, sizes) for node in nodes) * _COSTS[stored][1]
+@dataclass(frozen=True)
+class Prices:
+    """Of one runtime's kernels."""
+
+    formats: Mapping[Format, Price]
+
+    def layer(self, nodes: Iterable[Node], input: Format, sizes: Sizes) -> float:
+        """`nodes` are those of one layer, or the reader of one table."""
+        price, total = self.formats[input], 0.0
+        for node in nodes:
+            weights = sum(x.value.size for x in node.inputs if x.is_const)
+            total += _FLOAT_WEIGHT * weights * (input == FLOAT32)
+            if node.op is ops.take:
+                continue
+            x, each = node.inputs[0], price.depthwise if is_depthwise(node) else price.product
+            values = count(x.tensor.size, sizes)
+            total += node_macs(node, sizes) * each + values * price.value
+            if has_rows(node):
+                total += price.row * values / max(count(x.shape[channel_axis(node)], sizes), 1)
+                total += price.result * count(node.tensor.size, sizes)
+        return total
+
+    def tensor(self, nodes: Iterable[Node], stored: Format, sizes: Sizes) -> float:
+        """What it takes to keep tensors that are not only read by layers in float."""
+        return sum(count(node.tensor.size, sizes) for node in nodes) * self.formats[stored].value
+
+
+OWN = Prices(
+    {
+        STATIC_UINT8: Price(1, 4),
+        SAMPLE_UINT8: Price(1, 4, value=40),
+        ROW_UINT8: Price(1, 4, value=20, result=4, row=550),
+        STATIC_INT16: Price(1.7, 4.5, value=4),
+        FLOAT32: Price(3.2, 5, value=8),
+    }
+)
+# On AVX2, where its integer kernels gain least. Each float step there is a pass over memory.
+ONNX_RUNTIME = Prices(
+    {
+        STATIC_UINT8: Price(1, 8),
+        TENSOR_UINT8: Price(1, 8, value=10),
+        ROW_UINT8: Price(1, 8, value=40, result=50),
+        STATIC_INT16: Price(2.5, 30, value=100),
+        FLOAT32: Price(2, 8, value=50),
+    }
+)
 
 
 def run_cost(nodes: Iterable[Node], input: Format, sizes: Sizes) -> float:
@@ -57,7 +90,7 @@ def run_cost(nodes: Iterable[Node], input: Format, sizes: Sizes) -> float:
     computed = [node for node in nodes if node.inputs and is_float32(node)]
     values = sum(count(node.tensor.size, sizes) for node in computed)
     macs = sum(node_macs(node, sizes) for node in computed)
-    return max(macs * _COSTS[input][0] + _VALUE * values + _KERNEL * len(computed), 1.0)
+    return max(macs * OWN.formats[input].product + _VALUE * values + _KERNEL * len(computed), 1.0)
 
 
 def compile_cost(function: Function) -> float:

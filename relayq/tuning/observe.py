@@ -49,7 +49,9 @@ _ROUNDING = 1e-4
 def tensors_to_profile(function: Function, config: QConfig | None = None) -> list[Node]:
     """The tensors that some choice of options rounds or, if no search follows, that these do."""
     configs = [QConfig(), QConfig(calibrate_mode="max"), QConfig(weight_scale="power2")]
-    if config is not None:
+    if config is None:
+        configs.append(QConfig(target="onnx"))
+    else:
         configs = [config, *configs * (config.calibrate_mode == "auto" or config.has_budget)]
     rounded = set().union(
         *(Plan(function, Ladders(function, each).first_recipe()).rounded for each in configs)

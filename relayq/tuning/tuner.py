@@ -59,7 +59,10 @@ def without_data(mod: IRModule, config: QConfig) -> IRModule:
         layers = [node for node, _ in nested_nodes(mod.main) if is_layer(node)]
         recipe = _at_run_time(recipe, ladders, layers, _NO_DATA)
         if any(node.op is not ops.attention and _is_static(recipe, node) for node in layers):
-            raise Error("int16 has scales that are fixed in advance, so it needs calibration data")
+            what = "a convolution for target='onnx'" if config.for_onnx else "int16"
+            raise Error(
+                f"{what} has scales that are fixed in advance, so it needs calibration data"
+            )
     elif config.calibrate_mode == "auto":
         warn(
             "there is no calibration data, and the options rule out run-time scales, so "
@@ -145,6 +148,10 @@ class _Tuner:
         unseen = unseen_tensors(self._trials.evidence, function)
         blind = [x for x in function.nodes if is_layer(x) and x.inputs[0] in unseen]
         recipe = _at_run_time(recipe, self._ladders, blind + gating_layers(function), _UNSEEN)
+        if config.for_onnx and config.allows_rows:  # where a convolution has no run-time scales
+            names = (choice_name(x) for x in blind if _is_static(recipe, x))
+            floats = {name: FLOAT32 for name in names if FLOAT32 in self._ladders.rungs[name]}
+            recipe = recipe.with_inputs(floats, _UNSEEN)
         if self._trials.generates and config.allows_rows:
             heads = set(map(choice_name, last_layers(self._checker.judged)))
             if config.packs_weights:  # these need a rotation, if they can have one
@@ -160,7 +167,7 @@ class _Tuner:
 
         self._trials.builder.observe_inputs()
         twins = self._trials.twins(start)
-        sites = twins.sites()
+        sites, prices = twins.sites(), costs.ONNX_RUNTIME if self._config.for_onnx else costs.OWN
 
         def attempt(step: Step) -> Trial:
             formats = {site: each for site, each in step.items() if isinstance(site, str)}
@@ -173,7 +180,7 @@ class _Tuner:
             return judged(trial, goal)
 
         def cost(site: Site, input: Format) -> float:
-            price = costs.tensor_cost if isinstance(site, Stored) else costs.layer_cost
+            price = prices.tensor if isinstance(site, Stored) else prices.layer
             # Generating reads all the weights for each single token.
             return price(sites[site], input, {} if self._trials.generates else self._trials.sizes)
 
@@ -254,8 +261,8 @@ def _with_grids(recipe: Recipe, mod: IRModule) -> Recipe:
 def _at_run_time(recipe: Recipe, ladders: Ladders, layers: Sequence[Node], reason: str) -> Recipe:
     """With run-time scales for those of the layers that can have them."""
     static = [choice_name(node) for node in layers if _is_static(recipe, node)]
-    found = {name: [each for each in ladders.rungs[name] if each.is_dynamic] for name in static}
-    return recipe.with_inputs({name: each[0] for name, each in found.items() if each}, reason)
+    found = {name: each for name in static if (each := ladders.dynamic(name))}
+    return recipe.with_inputs(found, reason)
 
 
 def _is_static(recipe: Recipe, layer: Node) -> bool:

@@ -64,6 +64,13 @@ class Twins:
             for y in calibrated.readers[x]
             if y.op.quantization is not Role.LAYER
         }
+        # A result that must be rounded is part of its layer's noise, and no site of its own.
+        grids = {plain[x]: grid for x in calibrated.nodes if (grid := markers.grid_of(x))}
+        self._results = {
+            plain[x]: (choice_name(layer), grids[plain[x]])
+            for layer, x in _rounded_results(calibrated, config)
+        }
+        self._stored = {x: found for x, found in self._stored.items() if x not in self._results}
 
     def sites(self) -> dict[Site, list[Node]]:
         """In the order of execution, with their nodes."""
@@ -84,9 +91,10 @@ class Twins:
             return functools.reduce(ops.bitwise_or, tests)
 
         def read(reader: Node, old: Node, x: Node) -> Node:
-            if old not in self._stored or (old, reader) not in self._read_rounded:
-                return x
-            site, grid = self._stored[old]
+            is_rounded = old in self._stored and (old, reader) in self._read_rounded
+            return rounded(x, *self._stored[old]) if is_rounded else x
+
+        def rounded(x: Node, site: Site, grid: Grid) -> Node:
             numbers = [n for n, step in enumerate(steps) if step.get(site) == STATIC_UINT8]
             return (
                 ops.where(is_among(numbers), markers.mark_activation(x, grid), x) if numbers else x
@@ -117,7 +125,14 @@ class Twins:
             exact[old] = is_on, node
             return twin
 
-        changed = transform(function, visit)
+        def with_result_rounded(old: Node, given: Sequence[Node]) -> Node:
+            node = visit(old, given)
+            if old not in self._results:
+                return node
+            name, grid = self._results[old]
+            return rounded(node, name, grid)
+
+        changed = transform(function, with_result_rounded)
         return Function([*function.params, selector], changed.outputs, None, function.conditions)
 
     def _formats(self, node: Node, steps: Sequence[Step]) -> Iterator[tuple[int, Format]]:
@@ -148,10 +163,20 @@ class Twins:
         if input.is_dynamic:
             return markers.mark_at_run_time(x, input.scale, channel_axis(layer))
         if input == STATIC_INT16 and (seen := self._seen.get(layer.inputs[0])):
-            limit = largest_wide_code(layer.inputs[1].value, self._config)
+            limit = largest_wide_code(layer, self._config)
             grid: Grid | None = wide_grid(
                 wide_range(seen, limit, self._config), limit, self._config
             )
         else:
             grid = markers.static_grid_of(self._marked[layer].inputs[0])
         return markers.mark_activation(x, grid) if grid else x
+
+
+def _rounded_results(calibrated: Function, config: QConfig) -> Iterator[tuple[Node, Node]]:
+    """Each int8 convolution for another runtime, with the first rounding after it."""
+    for layer in calibrated.nodes if config.for_onnx else ():
+        if layer.op is ops.conv and markers.grid_of(layer.inputs[0]):
+            x = layer
+            while not markers.grid_of(x):
+                x = calibrated.readers[x][0]
+            yield layer, x

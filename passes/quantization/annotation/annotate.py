@@ -20,8 +20,9 @@ from relayq.passes.quantization.realization.softmax import has_integer_softmax
 from relayq.passes.quantization.recipe import Recipe, with_choices
 from relayq.passes.quantization.traits import is_float32
 
+_AT_RUN_TIME = {Need.ROWS: Scale.ROW, Need.SAMPLES: Scale.SAMPLE, Need.TENSOR: Scale.TENSOR}
 # A reader that needs one of these rounds a copy of its own, from floats.
-_FROM_FLOATS = {Need.FLOAT, Need.ROWS, Need.SAMPLES, Need.WIDE}
+_FROM_FLOATS = {Need.FLOAT, Need.WIDE, *_AT_RUN_TIME}
 
 
 class Annotate:
@@ -76,7 +77,12 @@ class Plan:
         }
         keys = tensor_keys(function) if recipe.unrounded and not is_body else {}
         floats = {node for node, key in keys.items() if key in recipe.unrounded}
-        self.regions = Regions(function, self.layers, floats, lambda x: self._rule(x) is not None)
+        self.regions = Regions(
+            function, self.layers, floats, lambda x: self._rule(x) is not None, self.config
+        )
+        # In QDQ a convolution is integer only if its result is rounded at once, for every reader.
+        self.results = self.regions.convolution_results() if self.config.for_onnx else {}
+        self._always_rounded = set(self.results.values())
         self._needs: dict[Node, list[Need]] = {}
         self.stored: set[Node] = set()  # tensors that exist only as codes
         self.rounded: set[Node] = set()  # tensors with a static uint8 scale, stored or not
@@ -108,6 +114,10 @@ class Plan:
 
     def _settle(self, node: Node, needs: set[Need]) -> bool:
         """Decide whether a tensor has codes. True if it is not needed in any other form."""
+        if node in self._always_rounded:
+            self.rounded.add(node)
+            self.stored.add(node)
+            return True
         integer = node in self.regions.integer
         fused = integer and needs == {Need.FUSED}
         must_exist = fused and (node.op.quantization is Role.JOIN or self._forks(node))
@@ -129,6 +139,8 @@ class Plan:
         def read(reader: Node, old: Node, new: Node, need: Need) -> Node:
             if need in (Need.EITHER, Need.FUSED):
                 need = Need.CODES if old in self.stored else Need.FLOAT
+            if need is Need.CODES and old in self._always_rounded:
+                return new
             if need is Need.FLOAT:
                 fenced = reader in self.skipped and not is_layer(reader) and is_float32(old)
                 return simulated_dequantize(new) if fenced else new
@@ -137,9 +149,11 @@ class Plan:
                 marked[key] = self._mark(reader, old, new, need)
             return marked[key]
 
-        def visit(node: Node, inputs: Sequence[Node]) -> Node:
-            operands = zip(node.inputs, inputs, self._needs[node], strict=True)
-            node = node.with_inputs([read(node, *operand) for operand in operands])
+        def visit(old: Node, inputs: Sequence[Node]) -> Node:
+            operands = zip(old.inputs, inputs, self._needs[old], strict=True)
+            node = old.with_inputs([read(old, *operand) for operand in operands])
+            if old in self._always_rounded:
+                return markers.mark_activation(node, scales.global_grid(self.config))
             return map_functions(node, lambda body: self._bodies[body].marked())
 
         return transform(self.function, visit)
@@ -148,19 +162,18 @@ class Plan:
         config = self.config
         if need is Need.CODES:
             return markers.mark_activation(x, scales.global_grid(config))
-        if need in (Need.ROWS, Need.SAMPLES):
-            covered = Scale.ROW if need is Need.ROWS else Scale.SAMPLE
-            return markers.mark_at_run_time(x, covered, channel_axis(reader))
+        if need in _AT_RUN_TIME:
+            return markers.mark_at_run_time(x, _AT_RUN_TIME[need], channel_axis(reader))
         if need is Need.WIDE:
             wide = (y for y in self.function.readers[old] if self.layers.get(y) == STATIC_INT16)
-            limit = min(weights.largest_wide_code(y.inputs[1].value, config) for y in wide)
+            limit = min(weights.largest_wide_code(y, config) for y in wide)
             return markers.mark_activation(
                 x, scales.wide_grid((0, config.global_scale), limit, config)
             )
-        per_channel, is_int4 = config.per_channel or need is Need.TABLE, reader in self._int4
+        is_int4 = reader in self._int4
         if is_int4 and (grid := self._grids.get(choice_name(reader))):
             if grid.shape == x.shape:
                 kept = weights.Weights(x.value, grid.scale, ops.int4.BOUNDS, grid.groups)
                 return markers.mark_weights(x, kept)
             is_int4 = False  # these are the layer's zero points
-        return markers.mark_weights(x, weights.fitted(x.value, config, per_channel, is_int4))
+        return markers.mark_weights(x, weights.fitted(x.value, reader, config, is_int4))

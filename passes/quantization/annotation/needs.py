@@ -31,13 +31,14 @@ class Need(enum.Enum):
     CODES = enum.auto()  # uint8 with a static scale
     ROWS = enum.auto()  # uint8 with a scale for each row or pixel, found at run time
     SAMPLES = enum.auto()  # the same, for each index of axis 0
+    TENSOR = enum.auto()  # the same, for the whole tensor
     WIDE = enum.auto()  # int16 with a static scale
     WEIGHT = enum.auto()  # a constant as int8, with output channels on axis 0
-    TABLE = enum.auto()  # the same, always with a scale for each row
 
 
 _OF_FORMAT = {
     formats.STATIC_UINT8: Need.CODES,
+    formats.TENSOR_UINT8: Need.TENSOR,
     formats.SAMPLE_UINT8: Need.SAMPLES,
     formats.ROW_UINT8: Need.ROWS,
     formats.STATIC_INT16: Need.WIDE,
@@ -104,7 +105,7 @@ def _on_codes(node: Node, site: Site) -> Sequence[Need]:
 @annotate_rule(ops.take)
 def _take(node: Node, site: Site) -> Sequence[Need]:
     """An embedding table is int8, with a scale for each row."""
-    return [Need.TABLE] if is_table(node) else _on_codes(node, site)
+    return [Need.WEIGHT] if is_table(node) else _on_codes(node, site)
 
 
 @annotate_rule(Role.JOIN)
@@ -134,7 +135,8 @@ def _sum(node: Node, site: Site) -> Sequence[Need]:
     """One rescale adds codes to one accumulator; a second accumulator is narrowed first."""
     if not site.rounded or node in site.regions.table_source:
         return elementwise(node, site)
-    open_operands = [x for x in node.inputs if site.regions.is_open(x) and x.shape == node.shape]
+    operands = node.inputs if node in site.regions.accumulators else ()
+    open_operands = [x for x in operands if site.regions.is_open(x) and x.shape == node.shape]
     # An accumulator cannot be the negated side of a subtraction.
     kept = [x for x in open_operands if node.op is ops.add or x is node.inputs[0]][:1]
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 
 from relayq import ops
 from relayq.ir import Function, Node, Role, walk
-from relayq.ops.formats import ROW_UINT8, STATIC_UINT8, Format
+from relayq.ops.formats import STATIC_UINT8, Format
+from relayq.passes.quantization.config import QConfig
+from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.traits import MOVES, is_pointwise, variable_inputs
 
 
@@ -20,8 +23,8 @@ class Regions:
     """What lies around the int8 layers of a function.
 
     `layers` are the integer ones, with their formats. `has_rule` tells the operators that
-    quantization knows, and `floats` are nodes that stay float. A dense layer among `may_have_rows`
-    gets a scale for each row where its input is float anyway.
+    quantization knows, and `floats` are nodes that stay float. A dense layer among `dynamic`
+    gets that format where its input is float anyway.
     """
 
     def __init__(
@@ -30,9 +33,10 @@ class Regions:
         layers: Mapping[Node, Format],
         floats: Collection[Node],
         has_rule: Callable[[Node], bool],
-        may_have_rows: Container[Node] = (),
+        config: QConfig,
+        dynamic: Mapping[Node, Format] | None = None,
     ) -> None:
-        self._function = function
+        self._function, self._config = function, config
         # Tensors that a layer's kernel, or kernels on its codes, can make.
         self.integer: set[Node] = set()
         self.formats = dict(layers)
@@ -47,8 +51,8 @@ class Regions:
             role = node.op.quantization
             if node in layers:
                 natural = node.op is ops.dense and node.inputs[0] in computed_in_float
-                if natural and node in may_have_rows:
-                    self.formats[node] = ROW_UINT8
+                if natural and dynamic and node in dynamic:
+                    self.formats[node] = dynamic[node]
                 if not self.reads_codes(node):
                     computed_in_float.add(node)
                 elif node not in floats:
@@ -75,7 +79,8 @@ class Regions:
 
     def _classify(self, node: Node) -> None:
         role, operands = node.op.quantization, variable_inputs(node)
-        if role is Role.SUM and any(self.is_open(operand) for operand in operands):
+        is_fused = len(operands) == 1 or not self._config.for_onnx  # QDQ fuses only a bias
+        if role is Role.SUM and is_fused and any(self.is_open(operand) for operand in operands):
             self.accumulators.add(node)
         sources = {self.table_source.get(operand, operand) for operand in operands}
         if len(sources) == 1 and is_pointwise(node):
@@ -87,6 +92,22 @@ class Regions:
     def is_open(self, node: Node) -> bool:
         """Whether the node is an accumulator that its one reader can go on adding to."""
         return node in self.accumulators and self.is_private(node)
+
+    def convolution_results(self) -> dict[Node, Node]:
+        """For each int8 convolution, the last tensor that its own rescale can make."""
+        convolutions = (x for x in self.formats if x.op is ops.conv and self.reads_codes(x))
+        return {layer: self._end_of_rescale(layer) for layer in convolutions}
+
+    def _end_of_rescale(self, layer: Node) -> Node:
+        config, end = self._config, layer
+        roles = [Role.SUM, Role.SUM, Role.CLAMP]  # a bias correction, a bias, an activation
+        for role in roles + [Role.PRODUCT] * (config.adaptive and config.per_channel):
+            if not self.is_private(end) or end in self._function.outputs:
+                break
+            [reader] = self._function.readers[end]
+            if reader.op.quantization is role and _is_by_channel(reader, end, layer):
+                end = reader
+        return end
 
     def _layer_feeders(self, layers: Collection[Node]) -> set[Node]:
         """The tensors that reach a layer through nothing but what a rescale can do."""
@@ -104,6 +125,17 @@ class Regions:
                     return True
                 after_layer.add(node)
         return False
+
+
+def _is_by_channel(node: Node, x: Node, layer: Node) -> bool:
+    """Whether it clamps `x`, or has a bias or a positive gain for each channel of a layer."""
+    first, *others = node.inputs
+    if first is not x or node.shape != x.shape or not all(y.is_const for y in others):
+        return False
+    axis = channel_axis(layer)
+    padded = [(1,) * (x.rank - y.rank) + y.value.shape for y in others]
+    is_aligned = all(shape[axis] == math.prod(shape) for shape in padded)
+    return is_aligned and (node.op is not ops.multiply or bool((others[0].value > 0).all()))
 
 
 def _is_lookup(node: Node) -> bool:

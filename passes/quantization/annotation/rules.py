@@ -13,6 +13,7 @@ from relayq.ops.formats import (
     SAMPLE_UINT8,
     STATIC_INT16,
     STATIC_UINT8,
+    TENSOR_UINT8,
     Format,
 )
 from relayq.passes.quantization.annotation.needs import annotate_rule, is_table, rule_for
@@ -38,8 +39,8 @@ class Ladders:
         is_free = config.calibrate_mode == "auto" and not (
             config.power2_weights or config.power2_activations
         )
-        self.allows_wide = config.adaptive or (
-            config.is_integral and is_free and has_integer_steps(function)
+        self.allows_wide = not config.for_onnx and (
+            config.adaptive or (config.is_integral and is_free and has_integer_steps(function))
         )
         self.rungs: dict[str, tuple[Format, ...]] = {}
         self._reasons: dict[str, str] = {}
@@ -53,22 +54,26 @@ class Ladders:
                 )
 
     def first_recipe(self) -> Recipe:
-        """The lowest rungs. A dense layer whose input is float anyway takes row scales."""
+        """The lowest rungs. A dense layer whose input is float anyway takes run-time scales."""
         lowest = {name: rungs[0] for name, rungs in self.rungs.items()}
         own = [layer for layer in self._layers if layer.function is self._function]
         formats = {x: lowest[layer.name] for layer in own for x in layer.nodes}
-        free = {x for layer in own if ROW_UINT8 in self.rungs[layer.name] for x in layer.nodes}
+        free = {x: each for layer in own if (each := self.dynamic(layer.name)) for x in layer.nodes}
         integer = {node: each for node, each in formats.items() if each.is_integer}
 
         def has_rule(node: Node) -> bool:
             return rule_for(node, integer, self._skipped) is not None
 
-        regions = Regions(self._function, integer, (), has_rule, free)
+        regions = Regions(self._function, integer, (), has_rule, self._config, free)
         lowest |= {choice_name(x): each for x, each in regions.formats.items() if each.is_dynamic}
         choices = {name: Choice(each, self._reasons[name]) for name, each in lowest.items()}
         return Recipe(choices, self._config).with_int4(
             choices if self._config.packs_weights else ()
         )
+
+    def dynamic(self, name: str) -> Format | None:
+        """The cheapest of a layer's formats with run-time scales."""
+        return next((each for each in self.rungs[name] if each.is_dynamic), None)
 
     def _of_layer(self, layer: Layer) -> tuple[tuple[Format, ...], str]:
         config, node = self._config, layer.nodes[-1]
@@ -77,13 +82,14 @@ class Ladders:
         if reason := next(filter(None, reasons), None):
             return (FLOAT32,), reason
         if node.op is ops.attention:
-            return (
-                STATIC_INT16 if config.adaptive or precision == "int16" else FLOAT32,
-            ), NO_WEIGHTS
+            is_wide = (config.adaptive and not config.for_onnx) or precision == "int16"
+            return (STATIC_INT16 if is_wide else FLOAT32,), NO_WEIGHTS
         if reason := next(filter(None, (_obstacle(x, layer) for x in reversed(layer.nodes))), None):
             return (FLOAT32,), reason
+        if config.for_onnx and precision is None and node.op not in (ops.conv, ops.dense):
+            return (FLOAT32,), f"Other runtimes have no integer kernel for {layer.kind}."
         is_nested, is_plain = layer.function is not self._function, node.op in qnn.FORMS
-        dynamic = run_time_formats(layer.nodes[0]) if config.allows_rows else []
+        dynamic = run_time_formats(layer.nodes[0], config) if config.allows_rows else []
         bytes_ = [*[STATIC_UINT8] * (not is_nested), *dynamic]
         wide = [STATIC_INT16] * (is_plain and not is_nested)
         if precision == "int16" or (precision is None and config.nbit_input == 16):
@@ -102,8 +108,10 @@ class Ladders:
         return (ROW_UINT8, *[FLOAT32] * (precision is None)), why
 
 
-def run_time_formats(layer: Node) -> list[Format]:
+def run_time_formats(layer: Node, config: QConfig) -> list[Format]:
     """A row's zero point can be taken out of the sums only where no window spans two rows."""
+    if config.for_onnx:  # ConvInteger is slower than float
+        return [TENSOR_UINT8, ROW_UINT8] if layer.op is ops.dense else []
     if layer.op is ops.dense or (layer.op is ops.conv and _is_pointwise(layer)):
         return [ROW_UINT8]
     return [SAMPLE_UINT8] if layer.op in qnn.FORMS else []

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
+from relayq import ops
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node, transform
 from relayq.passes.quantization import markers
@@ -14,6 +16,7 @@ from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
 from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.scales import Grid, Range, activation_grid, global_grid, wide_grid
+from relayq.passes.quantization.traits import ceiling_of
 
 
 class Calibrate:
@@ -35,7 +38,9 @@ class Calibrate:
 
         def grid(marker: Node, own: Grid) -> Grid:
             if own.dtype == "uint8":
-                return activation_grid(shared[marker], self._config)
+                low, high = shared[marker]
+                high = min(high, _lowest_ceiling(marker.inputs[0])) if self._config.for_onnx else high
+                return activation_grid((low, high), self._config)
             limits = tensors.range(
                 marker, lambda seen: wide_range(seen, own.bounds[1], self._config)
             )
@@ -87,6 +92,14 @@ class _Tensors:
 
     def is_pinned(self, marker: Node) -> bool:
         return marker in self.keys and self._seen[self.keys[marker]].pinned is not None
+
+
+def _lowest_ceiling(x: Node) -> float:
+    """Of an equalized ReLU6. Codes that end there need no clamp, which no runtime would fuse."""
+    if x.op is ops.multiply and x.inputs[1].is_const and (ceiling := ceiling_of(x.inputs[0])):
+        lowest = ceiling * float(x.inputs[1].value.min())
+        return lowest if lowest > 0 else math.inf
+    return math.inf
 
 
 def _with_grids(function: Function, grid: Callable[[Node, Grid], Grid]) -> Function:

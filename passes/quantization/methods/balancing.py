@@ -16,12 +16,11 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, IRModule, Node, const, transform
 from relayq.ops import rotation
-from relayq.ops.formats import ROW_UINT8
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.attributes import RESCALED
 from relayq.passes.quantization.layers import channel_axis, channel_shape
 from relayq.passes.quantization.source_units import Gain, with_gains
-from relayq.passes.quantization.traits import has_rows, is_elementwise
+from relayq.passes.quantization.traits import ceiling_of, has_rows, is_elementwise
 from relayq.passes.simplification.matching import constant
 from relayq.runtime.paging import paged
 
@@ -43,8 +42,8 @@ class Balanced(NamedTuple):
 
 
 def smoothable(plan: Plan) -> list[Group]:
-    """The dense layers with a scale for each row, grouped by the tensor that they read."""
-    return _by_input(plan, lambda node: node.op is ops.dense and plan.layers[node] == ROW_UINT8)
+    """The dense layers with run-time scales, grouped by the tensor that they read."""
+    return _by_input(plan, lambda node: node.op is ops.dense and plan.layers[node].is_dynamic)
 
 
 def equalizable(
@@ -65,7 +64,7 @@ def equalizable(
                 return False
         if not integer_only:
             return x in plan.layers or is_elementwise(x)
-        if x.op is ops.relu:
+        if x.op is ops.relu or (plan.config.for_onnx and ceiling_of(x)):
             return plan.config.per_channel and plan.regions.is_open(x.inputs[0])
         return plan.config.per_channel and x in plan.regions.accumulators
 

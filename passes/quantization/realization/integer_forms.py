@@ -201,16 +201,20 @@ def _product(node: Node, inputs: Sequence[Value], context: Context) -> Value | N
     if total is None or not (isinstance(right, Node) and right.is_const):
         return None
     finite = np.isfinite(right.value).all()
-    if finite and context.config.adaptive and context.next_grid(node) and total.accumulator:
-        return _with_gain(total, right.value.astype(np.float64), node)
+    grid = context.next_grid(node)
+    if finite and context.config.adaptive and grid and total.accumulator:
+        return _with_gain(total, right.value.astype(np.float64), node, grid)
     total = _scaled(total, right.value.astype(np.float64), context.config) if finite else None
     return total if total and _is_one_rescale(total, node) else None
 
 
-def _with_gain(total: Sum, gain: Array, node: Node) -> Sum | None:
+def _with_gain(total: Sum, gain: Array, node: Node, grid: Grid) -> Sum | None:
     """A positive gain commutes with a ReLU, so it can join each channel's multiplier."""
     assert total.accumulator is not None
     _, data, weights = total.accumulator
+    low, high = total.limits
+    if low == 0 and high * gain.min() > grid.range[1] - grid.scale / 2:  # the codes end there
+        total = dataclasses.replace(total, limits=(0, np.inf))
     commutes = total.limits in (UNLIMITED, (0, np.inf)) and (gain > 0).all()
     if not (commutes and isinstance(data, Codes) and weights.scale.ndim):
         return None

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq import ops
-from relayq.ir import Array, Function, IRModule, Node, const, inherit, map_functions, require_module
+from relayq.ir import (
+    ITEM,
+    Array,
+    Function,
+    IRModule,
+    Node,
+    const,
+    inherit,
+    map_functions,
+    require_module,
+)
 from relayq.ir.function import FALLBACK
 from relayq.ops import qnn
 from relayq.ops.formats import Scale
@@ -133,11 +143,13 @@ class Realization:
             return self.as_codes(node.inputs[0], grid)
         if grid := markers.static_grid_of(node):
             return Wide(self._adopt(self._quantized(node.inputs[0], grid), node), grid)
-        if markers.run_time_scale_of(node) is Scale.ROW:
+        if markers.run_time_scale_of(node) in (Scale.ROW, Scale.TENSOR):
             scale, zero_point = map(self.as_float, node.inputs[1:])
-            is_moved = scale.op is ops.transpose
-            codes = (scale.inputs[0] if is_moved else scale).inputs[0][0]
-            codes = ops.transpose(codes, **scale.attrs) if is_moved else codes
+            codes = (scale if scale.op is ITEM else scale.inputs[0]).inputs[0][0]
+            if scale.op is ops.transpose:
+                codes = ops.transpose(codes, **scale.attrs)
+            elif scale.op is ops.reshape:
+                codes = ops.reshape(codes, shape=node.shape)
             return Rows(self._adopt(codes, node), scale, zero_point)
         if node.op is simulated_dequantize:
             return self.as_float(node.inputs[0])
@@ -186,7 +198,7 @@ class Realization:
                 self.inner_sums.append((names.whole, node.name))
             if value.accumulator and rounded:
                 self.weight_scales[value.accumulator.layer] = rounded.scale
-        elif curve := self._curves.get(node):
+        elif (curve := self._curves.get(node)) and not self.config.for_onnx:  # a Gather is slow
             codes = qnn.lookup(curve.codes, const(grid.encode(curve.values)))
         else:
             codes = self._quantized(node, grid)

@@ -41,9 +41,7 @@ def to_onnx(
     path, mod = as_path(path), verify(BindParams(params)(require_module(mod)))
     if any(node.op is simulated_quantize for node, _ in nested_nodes(mod.main)):
         raise Error("the module's rounding is only simulated: quantize it without do_simulation")
-    proto = model_proto(
-        FoldConstant()(UnpackWeights(all=True)(name_layers(mod))).main, signed_weights
-    )
+    proto = model_proto(FoldConstant()(UnpackWeights()(name_layers(mod))).main, signed_weights)
     if scales := _equalized_scales(mod):
         proto.metadata_props.add(key=f"relayq.{SOURCE_SCALES}", value=json.dumps(scales))
     data = proto.SerializeToString()

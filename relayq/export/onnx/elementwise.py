@@ -136,35 +136,9 @@ def reduction(w: Writer, node: Node) -> Tensor:
     return w.op(_REDUCTIONS[node.op], *node.inputs, ints(*axes)) if axes else w.tensor(*node.inputs)
 
 
-@emits(ops.layer_norm)
-def layer_norm(w: Writer, node: Node) -> Tensor:
-    size = node.shape[-1]
-    gain = w.constant(np.ones(size if isinstance(size, int) else 1), node.dtype)
-    gain = gain if isinstance(size, int) else w.op("Expand", gain, w.sizes.vector([size]))
-    return w.op("LayerNormalization", *node.inputs, gain, epsilon=float(node.attrs["epsilon"]))
-
-
-@emits(ops.rms_norm)
-def rms_norm(w: Writer, node: Node) -> Tensor:
-    (x,) = node.inputs
-    mean = w.op("ReduceMean", w.op("Mul", x, x), ints(x.rank - 1))
-    return w.op("Div", x, w.op("Sqrt", w.op("Add", mean, like(x, node.attrs["epsilon"]))))
-
-
 @emits(ops.hadamard)
 def hadamard(w: Writer, node: Node) -> Tensor:
     (x,), size = node.inputs, node.attrs["size"]
     blocks = w.sizes.reshape(w.tensor(x), (*x.shape[:-1], x.shape[-1] // size, size))
     matrix = w.once(("hadamard", size), lambda: w.constant(rotation.matrix(size).T.copy()))
     return w.sizes.reshape(w.op("MatMul", blocks, matrix), x.shape)
-
-
-@emits(ops.batch_norm)
-def batch_norm(w: Writer, node: Node) -> Tensor:
-    (x, *statistics), axis, epsilon = node.inputs, node.attrs["axis"], node.attrs["epsilon"]
-    if axis == 1:
-        return w.op("BatchNormalization", *node.inputs, epsilon=float(epsilon))
-    shape = ints(-1, *(1,) * (x.rank - axis - 1))
-    gain, bias, mean, variance = (w.op("Reshape", vector, shape) for vector in statistics)
-    deviation = w.op("Sqrt", w.op("Add", variance, like(x, epsilon)))
-    return w.op("Add", w.op("Mul", w.op("Div", w.op("Sub", x, mean), deviation), gain), bias)

@@ -9,8 +9,9 @@ from relayq.export.onnx import codes, weights, windows
 from relayq.export.onnx.graph import Claim, Tensor
 from relayq.export.onnx.writer import Writer, emits, ints, like
 from relayq.ir import Array, Node, fixed
-from relayq.ops import qnn
+from relayq.ops import int4, qnn
 from relayq.passes.quantization.layers import channel_axis, channel_shape
+from relayq.passes.quantization.weights import adds_pairs
 
 FLOAT_LAYERS = (ops.conv, ops.conv_transpose, ops.dense)
 INTEGER_LAYERS = tuple(qnn.FORMS[op] for op in FLOAT_LAYERS)
@@ -55,7 +56,7 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
     """With a `scale`, the layer's weight is int8."""
 
     def weight(transposed: bool) -> Tensor:
-        tensor = _swapped(w, layer.inputs[1]) if transposed else w.tensor(layer.inputs[1])
+        tensor = swapped(w, layer.inputs[1]) if transposed else w.tensor(layer.inputs[1])
         if scale is None:
             return tensor
         if layer.inputs[0].dtype == "int16":
@@ -64,13 +65,17 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
             return codes.stored(w, *weights.widened(w, tensor), scale, int(transposed))
         # OpenVINO misreads the uint8 weights of a transposed convolution.
         widen = layer.op is qnn.conv_transpose
-        return weights.dequantized(w, tensor, scale, int(transposed), widen)
+        encoded = weights.encoded(w, tensor, widen, adds_pairs(layer))
+        return codes.stored(w, *encoded, scale, int(transposed))
 
     def named(y: Tensor) -> Tensor:
         w.claim(Claim.LAYER, y, layer.origin and layer.origin.layer)
         return y
 
     if layer.op in _DENSE:
+        if scale is not None and int4.is_packed(layer.inputs[1]):
+            y = named(w.op("MatMul", x, weights.blocked(w, layer.inputs[1], scale)))
+            return w.op("Add", y, bias) if bias else y
         if layer.rank == 2:
             return named(w.op("Gemm", x, weight(False), bias, transB=1))
         y = named(w.op("MatMul", x, weight(True)))
@@ -90,7 +95,7 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
     return windows.own_layout(w, layer, y)
 
 
-def _swapped(w: Writer, weight: Node) -> Tensor:
+def swapped(w: Writer, weight: Node) -> Tensor:
     """A weight with its inputs on axis 0."""
     if not weight.is_const:
         return w.op("Transpose", weight, perm=(1, 0, *range(2, weight.rank)))
@@ -127,7 +132,7 @@ def integer_sums(w: Writer, node: Node) -> Tensor:
     """The int32 sums themselves. Only a layer with run-time scales has readers for them."""
     (x, weight), zero_point = node.inputs, np.uint8(node.attrs["zero_point"])
     if x.dtype == "uint8" and node.op is qnn.dense:
-        matrix, middle = weights.encoded(w, _swapped(w, weight))
+        matrix, middle = weights.encoded(w, swapped(w, weight))
         return w.op("MatMulInteger", x, matrix, zero_point, middle)
     if x.dtype == "uint8" and node.op is qnn.conv and weight.is_const:
         attrs, widths = windows.conv_geometry(node)

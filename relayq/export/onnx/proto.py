@@ -8,9 +8,11 @@ from onnx import helper
 from relayq.errors import Error
 from relayq.export.onnx import (  # noqa: F401 - importing a family registers it
     control,
+    dynamic,
     elementwise,
     layers,
     movement,
+    norms,
     pools,
     quantized,
     recurrent,
@@ -21,7 +23,7 @@ from relayq.export.onnx.graph import Claim, Serializer, Tensor
 from relayq.export.onnx.writer import OPSET, WIDE_OPSET, Model, Writer
 from relayq.ir import Function, Node
 from relayq.ir.types import require
-from relayq.ops import qnn
+from relayq.ops import int4, qnn
 from relayq.passes.quantization.layers import nested_nodes
 
 # Protocol buffers end at 2 GiB, and the graph needs some of that.
@@ -31,7 +33,7 @@ _MOST_BYTES = 2**31 - 2**25
 def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
     inputs = {param.label: Tensor(param.label) for param in main.params}
     claims = [(Claim.BORDER, tensor, name) for name, tensor in inputs.items()]
-    is_wide = any(_converts_int16(node) for node, _ in nested_nodes(main))
+    is_wide = any(_converts_int16(node) or node.op is int4.unpack for node, _ in nested_nodes(main))
     model = Model(signed_weights, WIDE_OPSET if is_wide else OPSET, claims)
     graph = Writer(model, main, list(inputs.values())).write()
     if model.refusals:

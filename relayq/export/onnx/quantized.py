@@ -61,8 +61,11 @@ def quantize_rows(w: Writer, node: Node) -> Sequence[Tensor]:
     extent = w.op("Sub", w.op("Mul", high, share), w.op("Mul", low, share))
     scale = w.op("Max", extent, np.finfo(np.float32).tiny)
     zero_point = w.op("Round", w.op("Div", w.op("Neg", low), scale))
-    rounded = _rounded(w, x, scale, zero_point, (0, 255))
-    return w.cast(rounded, "uint8"), scale, w.cast(zero_point, "uint8")
+    zero_point = w.cast(zero_point, "uint8")
+    rows = w.op("Flatten", x, axis=x.rank - 1)
+    each = (w.op("Reshape", vector, ints(-1)) for vector in (scale, zero_point))
+    rounded = w.op("QuantizeLinear", rows, *each, axis=0)
+    return w.sizes.reshape(rounded, x.shape), scale, zero_point
 
 
 @emits(qnn.lookup)

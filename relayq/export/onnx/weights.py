@@ -7,15 +7,19 @@ The same codes as uint8, with a zero point of 128, get kernels that widen first.
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from relayq.export.onnx import codes
 from relayq.export.onnx.graph import Tensor
-from relayq.export.onnx.writer import Writer
-from relayq.ir import Array
+from relayq.export.onnx.writer import Writer, emits
+from relayq.ir import Array, Node
+from relayq.ir.types import require
+from relayq.ops import int4
+from relayq.passes.quantization.weights import UNSATURATING
 
 MIDDLE = np.uint8(128)
-# Two products of this and a code of 255 fit 16 bits.
-_SAFE = 64
+# The sizes of a block that ONNX Runtime has kernels for.
+_BLOCKS = (256, 128, 64, 32, 16)
 
 
 def unsigned(w: Writer, weight: Tensor) -> Tensor:
@@ -30,16 +34,21 @@ def unsigned(w: Writer, weight: Tensor) -> Tensor:
     return result
 
 
-def encoded(w: Writer, weight: Tensor, widen: bool = False) -> tuple[Tensor, np.integer]:
+def encoded(
+    w: Writer, weight: Tensor, widen: bool = False, adds_pairs: bool = True
+) -> tuple[Tensor, np.integer]:
     """An int8 weight as a layer is to read it, and its zero point.
 
     `widen` is for a layer that has no exact integer kernel.
     """
     value = weight.value
-    is_safe = value is not None and -_SAFE <= value.min(initial=0) <= value.max(initial=0) <= _SAFE
-    if is_safe or w.model.signed_weights:
+    if not adds_pairs or (value is not None and is_unsaturating(value)) or w.model.signed_weights:
         return weight, np.int8(0)
     return widened(w, weight) if widen else (unsigned(w, weight), MIDDLE)
+
+
+def is_unsaturating(value: Array) -> bool:
+    return bool(-UNSATURATING <= value.min(initial=0) <= value.max(initial=0) <= UNSATURATING)
 
 
 def widened(w: Writer, weight: Tensor) -> tuple[Tensor, np.integer]:
@@ -49,3 +58,26 @@ def widened(w: Writer, weight: Tensor) -> tuple[Tensor, np.integer]:
 
 def dequantized(w: Writer, weight: Tensor, scale: Array, axis: int, widen: bool = False) -> Tensor:
     return codes.stored(w, *encoded(w, weight, widen), scale, axis)
+
+
+@emits(int4.unpack)
+def unpacked(w: Writer, node: Node) -> Tensor:
+    require(int4.is_packed(node), "its operands are not constants")
+    return w.constant(int4.codes_of(node))
+
+
+def blocked(w: Writer, weight: Node, scale: Array) -> Tensor:
+    """A dense layer's packed weights in float, with their inputs on axis 0.
+
+    Where a MatMul reads them, ONNX Runtime keeps them packed.
+    """
+    values, groups = int4.codes_of(weight), int4.groups_of(weight)
+    block = next(size for size in _BLOCKS if groups.size % size == 0)
+    multipliers = groups.spread(values.shape)
+    steps = (values // np.where(multipliers, multipliers, 1)).T
+    scales = (multipliers[:, ::block] * np.reshape(scale, (-1, 1))).T
+    operands = (
+        w.constant(steps.astype(helper.tensor_dtype_to_np_dtype(TensorProto.INT4)), hint="weight"),
+        w.constant(scales, "float32", "int4_scale"),
+    )
+    return w.op("DequantizeLinear", *operands, axis=0, block_size=block)

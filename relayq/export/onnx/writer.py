@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -17,14 +17,16 @@ from relayq.passes.quantization.layers import is_layer
 from relayq.passes.quantization.meanings import meanings
 
 OPSET = 19
-WIDE_OPSET = 21  # the first whose conversions take int16
+WIDE_OPSET = 21  # the first whose conversions take int16 or int4
 
 # An array becomes an initializer, and None is an input that is left out.
 Operand: TypeAlias = Tensor | Node | Array | np.generic | None
 Emitter: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+Pattern: TypeAlias = Callable[..., Tensor | None]
 E = TypeVar("E", bound=Emitter)
 
 EMITTERS: dict[Op, Emitter] = {}
+PATTERNS: dict[Op, list[Pattern]] = defaultdict(list)
 
 
 def emits(*ops: Op) -> Callable[[E], E]:
@@ -33,6 +35,20 @@ def emits(*ops: Op) -> Callable[[E], E]:
     def register(emitter: E) -> E:
         EMITTERS.update(dict.fromkeys(ops, emitter))
         return emitter
+
+    return register
+
+
+def fuses(*ops: Op) -> Callable[[Pattern], Pattern]:
+    """Register `pattern(writer, node)`, for several nodes that end in one of these operators.
+
+    It gives None where they are not its own. What was written for the others is left unread.
+    """
+
+    def register(pattern: Pattern) -> Pattern:
+        for op in ops:
+            PATTERNS[op].append(pattern)
+        return pattern
 
     return register
 
@@ -107,7 +123,8 @@ class Writer:
         try:
             if node.op not in EMITTERS:
                 raise Error("ONNX has no such operator")
-            return EMITTERS[node.op](self, node)
+            fused = filter(None, (pattern(self, node) for pattern in PATTERNS[node.op]))
+            return next(fused, None) or EMITTERS[node.op](self, node)
         except Error as problem:  # go on, so that one attempt names every such node
             self.model.refusals.append(f"{node.op.name} at {node.label!r} ({problem})")
             refused = Tensor("refused")

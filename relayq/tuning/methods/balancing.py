@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from relayq import ops
 from relayq.ir import Array, Function, Node
 from relayq.ops import rotation
+from relayq.ops.formats import Format, Scale
 from relayq.passes.quantization.annotation.annotate import Plan
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis
@@ -22,6 +24,7 @@ from relayq.passes.quantization.methods.balancing import (
 )
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.profiling.statistics import Statistics
+from relayq.passes.quantization.traits import ceiling_of
 from relayq.passes.quantization.weights import fitted
 from relayq.tuning.methods.layer_rows import LayerRows, draw_rows
 from relayq.tuning.sweep import Sweep
@@ -48,7 +51,7 @@ def best_balances(
     wanted = dict.fromkeys(leaders, _ROWS)
     chosen = {}
     for leader, rows in draw_rows(plan.function, wanted, samples[:_SAMPLES]):
-        trial = _Trial(leaders[leader], rows, plan.layers[leader].is_dynamic, plan.config)
+        trial = _Trial(leaders[leader], rows, plan.layers[leader], plan.config)
         if best := trial.best(may_rotate):
             chosen[leaders[leader]] = best
     return chosen
@@ -78,16 +81,20 @@ class _Trial:
     """The error of the layers that read one tensor, under each balance that its rows suggest."""
 
     def __init__(
-        self, layers: Sequence[Node], rows: LayerRows, by_rows: bool, config: QConfig
+        self, layers: Sequence[Node], rows: LayerRows, input: Format, config: QConfig
     ) -> None:
-        self._by_rows, self._config = by_rows, config
+        self._is_dynamic, self._config = input.is_dynamic, config
+        self._by_rows = input.scale is Scale.ROW
+        x = layers[0].inputs[0]
+        x = x.inputs[0] if x.op is ops.max_pool else x
+        self._ceiling = ceiling_of(x) if config.for_onnx and not input.is_dynamic else None
         taps = math.prod(layers[0].inputs[1].value.shape[2:])
         self._fitting, self._held_out = (
             x.reshape(len(x), -1, taps) for x in (rows.fitting, rows.held_out)
         )
         # The rarest peak sets a static scale for all, but a row's own scale only for that row.
         drawn = np.stack([self._fitting.min((0, 2)), self._fitting.max((0, 2))])
-        self._ends = drawn if by_rows else rows.ends
+        self._ends = drawn if self._by_rows else rows.ends
         self._weights = {}
         for layer in layers:
             weights = by_group(layer)
@@ -102,7 +109,7 @@ class _Trial:
             plain = self._errors(Balance(np.ones_like(self._weight_peaks)))
             channels = len(self._weight_peaks)
             size = next((n for n in rotation.SIZES if may_rotate and channels % n == 0), 0)
-            least_db = _LEAST_SMOOTHING_DB if self._by_rows else _LEAST_EQUALIZING_DB
+            least_db = _LEAST_SMOOTHING_DB if self._is_dynamic else _LEAST_EQUALIZING_DB
             best, lowest = None, 10 ** (-least_db / 10)
             for candidate in self._candidates(size):
                 remaining = float(np.mean(self._errors(candidate) / plain))
@@ -114,11 +121,14 @@ class _Trial:
 
     def _candidates(self, block: int) -> Iterator[Balance]:
         # A static grid has a zero point already, and a shift would move a convolution's padding.
-        for shift in (None, self._fitting.mean((0, 2))) if self._by_rows else (None,):
+        for shift in (None, self._fitting.mean((0, 2))) if self._is_dynamic else (None,):
             peaks = np.abs(self._ends if shift is None else self._ends - shift).max(0)
             for strength in _STRENGTHS:
                 gain = _floored(self._weight_peaks) ** (1 - strength) / _floored(peaks) ** strength
-                yield Balance(_limited(gain), shift)
+                gain = _limited(gain)
+                if self._ceiling:  # the codes' saturation is then the clamp of every channel
+                    gain = np.maximum(gain, np.float32((peaks * gain).max() / self._ceiling))
+                yield Balance(gain, shift)
             if block:  # after a rotation, energies count and not peaks
                 centred = self._fitting[..., 0] - (0 if shift is None else shift)
                 ratio = _floored(self._weight_energies) / _floored(np.square(centred).mean(0))
@@ -134,7 +144,8 @@ class _Trial:
         if self._by_rows:
             low, high = x.min((1, 2), keepdims=True), x.max((1, 2), keepdims=True)
         else:
-            low, high = (self._ends * gain).min(), (self._ends * gain).max()
+            ends = (self._ends if shift is None else self._ends - shift) * gain
+            low, high = ends.min(), ends.max()
         extent = np.maximum(high, 0) - np.minimum(low, 0)
         step = np.maximum(extent / (2**self._config.byte_bits - 1), np.finfo(np.float32).tiny)
         rounded = np.rint(x / step) * step
@@ -147,7 +158,7 @@ class _Trial:
         if size := balance.rotation:
             exact = rotation.rotated(exact, size=size) / size
         config = self._config
-        weights = fitted(exact, config, config.per_channel, config.packs_weights)
+        weights = fitted(exact, layer, config, config.packs_weights)
         coarse = weights.codes() * weights.scale
 
         def product(data: Array, weights: Array) -> Array:

@@ -55,7 +55,8 @@ def _equalized(trials: Trials, start: Trial) -> Trial:
     function, fitting = trials.builder.mod.main, trials.evidence.fitting
     plan, profile = Plan(function, start.recipe), trials.builder.profile
     pinned = {x for x, seen in profile.by_node(function).items() if seen.pinned} if profile else ()
-    groups = equalizable(plan, pinned, integer_only=start.noise.sqnr_db > DEFAULT_DB + CHANCE_DB)
+    integer_only = trials.config.for_onnx or start.noise.sqnr_db > DEFAULT_DB + CHANCE_DB
+    groups = equalizable(plan, pinned, integer_only)
     balances = best_balances(plan, _changeable(trials, groups), fitting)
     rescaled = rescaled_statistics(function, balances, fitting)
 
