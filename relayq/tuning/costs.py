@@ -20,11 +20,12 @@ from relayq.ops.formats import (
     TENSOR_UINT8,
     Format,
 )
-from relayq.passes.quantization.layers import channel_axis, count, nested_nodes, node_macs
+from relayq.passes.quantization.layers import channel_axis, choice_name, count, is_layer, nested_nodes, node_macs
 from relayq.passes.quantization.traits import has_rows, is_depthwise, is_float32
 
 _FLOAT_WEIGHT = 10.0  # three more bytes to fetch, and to keep in the file
 _VALUE, _KERNEL, _COMPILE = 10.0, 2e4, 1e8
+_FAN_IN = 4  # of the many layers that a residual sum adds up, the last ones count
 
 
 class Price(NamedTuple):
@@ -37,11 +38,21 @@ class Price(NamedTuple):
     row: float = 0  # finding one
 
 
+class Border(NamedTuple):
+    """Two layers, and what it costs if one is integer and the other is not."""
+
+    first: str
+    second: str
+    price: float
+
+
 @dataclass(frozen=True)
 class Prices:
     """Of one runtime's kernels."""
 
     formats: Mapping[Format, Price]
+    # Of one value that passes between an integer and a float convolution, whose layouts differ.
+    conversion: float = 0
 
     def layer(self, nodes: Iterable[Node], input: Format, sizes: Sizes) -> float:
         """`nodes` are those of one layer, or the reader of one table."""
@@ -63,6 +74,18 @@ class Prices:
         """What it takes to keep tensors that are not only read by layers in float."""
         return sum(count(node.tensor.size, sizes) for node in nodes) * self.formats[stored].value
 
+    def borders(self, function: Function, sizes: Sizes) -> list[Border]:
+        """Each convolution, with each one whose result reaches it through no other layer."""
+        sources: dict[Node, list[Node]] = {}
+        found = []
+        for node in function.nodes if self.conversion else ():
+            before = list(dict.fromkeys(y for x in node.inputs for y in sources[x]))[-_FAN_IN:]
+            sources[node] = [node] * (node.op is ops.conv) if is_layer(node) else before
+            for source in before if node.op is ops.conv else ():
+                price = self.conversion * count(node.inputs[0].tensor.size, sizes) / len(before)
+                found.append(Border(choice_name(source), choice_name(node), price))
+        return found
+
 
 OWN = Prices(
     {
@@ -80,8 +103,9 @@ ONNX_RUNTIME = Prices(
         TENSOR_UINT8: Price(1, 8, value=10),
         ROW_UINT8: Price(1, 8, value=40, result=50),
         STATIC_INT16: Price(2.5, 30, value=100),
-        FLOAT32: Price(2, 8, value=50),
-    }
+        FLOAT32: Price(1.9, 12),
+    },
+    conversion=70,
 )
 
 

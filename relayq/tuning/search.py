@@ -16,6 +16,7 @@ from relayq.ir import IRModule
 from relayq.ops.formats import Format
 from relayq.passes.quantization.recipe import Recipe
 from relayq.tuning.constants import CHANCE_DB, RUINED_DB, SURPRISE_DB
+from relayq.tuning.costs import Border
 from relayq.tuning.goals import Goal, Verdict
 from relayq.tuning.noise import Noise, ratio_at
 from relayq.tuning.sensitivity import Unit
@@ -46,9 +47,16 @@ class Search:
         attempt: Callable[[Step], Trial],
         goal: Goal,
         checks: int,
+        borders: Sequence[Border] = (),
     ) -> None:
         self._units, self._attempt, self._goal, self._checks = units, attempt, goal, checks
         self._costs = [[sum(map(cost, s, s.values())) for s in unit.steps] for unit in units]
+        places = {site: n for n, unit in enumerate(units) for site in unit.steps[0]}
+        self._borders: list[list[tuple[str, int, str, float]]] = [[] for _ in units]
+        for first, second, price in borders:
+            if places.get(first) != places.get(second) and {first, second} <= places.keys():
+                self._borders[places[first]].append((first, places[second], second, price))
+                self._borders[places[second]].append((second, places[first], first, price))
 
     def run(self, start: Trial) -> Trial:
         """The cheapest trial that passed or, if none did, the best."""
@@ -94,7 +102,8 @@ class Search:
                 np.vdot(weights, units[n].noises[levels[n]] - units[n].noises[to])
                 for n, to in options
             ]
-            prices = [max(self._costs[n][to] - self._costs[n][levels[n]], 1) for n, to in options]
+            now = [self._own_cost(n, level, levels) for n, level in enumerate(levels)]
+            prices = [max(self._own_cost(n, to, levels) - now[n], 1) for n, to in options]
             # Where nothing is gained, the cheapest comes first.
             merits = [
                 (max(gain, 0) / price, -price) for gain, price in zip(gains, prices, strict=True)
@@ -172,4 +181,20 @@ class Search:
         return float(np.max(sum(unit.noises[level] for unit, level in pairs), initial=0))
 
     def _cost(self, levels: Levels) -> float:
-        return sum(costs[level] for costs, level in zip(self._costs, levels, strict=True))
+        """Each border is met from both of its sides."""
+        return sum(
+            self._costs[n][level] + self._conversions(n, level, levels) / 2
+            for n, level in enumerate(levels)
+        )
+
+    def _own_cost(self, n: int, level: int, levels: Sequence[int]) -> float:
+        return self._costs[n][level] + self._conversions(n, level, levels)
+
+    def _conversions(self, n: int, level: int, levels: Sequence[int]) -> float:
+        """Between a unit at some level and its neighbours."""
+        own = self._units[n].steps[level]
+        return sum(
+            price
+            for name, m, other, price in self._borders[n]
+            if own[name].is_integer != self._units[m].steps[levels[m]][other].is_integer
+        )

@@ -187,7 +187,8 @@ class _Tuner:
         units = self._trials.units(
             twins, {site: self._ladder(site, start.recipe) for site in sites}
         )
-        found = Search(units, cost, attempt, goal, checks).run(start)
+        borders = prices.borders(twins.function, self._trials.sizes)
+        found = Search(units, cost, attempt, goal, checks, borders).run(start)
         if not found.verdict.is_met and self._config.has_budget:
             raise Error(
                 f"{goal.text} cannot be met, even with the most precise formats allowed: "

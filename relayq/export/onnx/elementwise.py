@@ -8,10 +8,11 @@ import numpy as np
 
 from relayq import ops
 from relayq.export.onnx.graph import Tensor
-from relayq.export.onnx.writer import Writer, emits, ints, like
+from relayq.export.onnx.writer import Writer, emits, fuses, ints, like
 from relayq.ir import Node
 from relayq.ir.types import require
 from relayq.ops import rotation, special
+from relayq.passes.simplification.matching import scalar
 
 # Operators that ONNX has with the same operands and attributes.
 _SAME = {
@@ -88,6 +89,19 @@ def clip(w: Writer, node: Node) -> Tensor:
     return w.op("Clip", *node.inputs, *(like(node, node.attrs[key]) for key in ("a_min", "a_max")))
 
 
+@fuses(ops.clip)
+def hard_sigmoid(w: Writer, node: Node) -> Tensor | None:
+    """ONNX Runtime computes this one in the kernel of a float convolution."""
+    (total,), limits = node.inputs, (node.attrs["a_min"], node.attrs["a_max"])
+    if limits != (0, 1) or node.dtype != "float32" or total.op is not ops.add:
+        return None
+    product, beta = total.inputs[0], scalar(total.inputs[1])
+    alpha = scalar(product.inputs[1]) if product.op is ops.multiply else None
+    if alpha is None or beta is None or product.inputs[0].shape != node.shape:
+        return None
+    return w.op("HardSigmoid", product.inputs[0], alpha=float(alpha), beta=float(beta))
+
+
 @emits(ops.cast)
 def cast(w: Writer, node: Node) -> Tensor:
     return w.cast(node.inputs[0], node.dtype)
@@ -133,6 +147,8 @@ def expm1(w: Writer, node: Node) -> Tensor:
 @emits(*_REDUCTIONS)
 def reduction(w: Writer, node: Node) -> Tensor:
     axes = node.attrs["axes"]
+    if node.op is ops.mean and (node.dtype, node.rank, axes) == ("float32", 4, (2, 3)):
+        return w.op("GlobalAveragePool", *node.inputs)  # which keeps a runtime's own layout
     return w.op(_REDUCTIONS[node.op], *node.inputs, ints(*axes)) if axes else w.tensor(*node.inputs)
 
 

@@ -61,11 +61,10 @@ def quantize_rows(w: Writer, node: Node) -> Sequence[Tensor]:
     extent = w.op("Sub", w.op("Mul", high, share), w.op("Mul", low, share))
     scale = w.op("Max", extent, np.finfo(np.float32).tiny)
     zero_point = w.op("Round", w.op("Div", w.op("Neg", low), scale))
-    zero_point = w.cast(zero_point, "uint8")
-    rows = w.op("Flatten", x, axis=x.rank - 1)
-    each = (w.op("Reshape", vector, ints(-1)) for vector in (scale, zero_point))
-    rounded = w.op("QuantizeLinear", rows, *each, axis=0)
-    return w.sizes.reshape(rounded, x.shape), scale, zero_point
+    # OpenVINO's QuantizeLinear takes no vector of scales that is found at run time.
+    steps = w.op("Add", w.op("Mul", x, w.op("Reciprocal", scale)), zero_point)
+    rounded = w.op("QuantizeLinear", steps, np.float32(1), np.uint8(0))
+    return rounded, scale, w.cast(zero_point, "uint8")
 
 
 @emits(qnn.lookup)

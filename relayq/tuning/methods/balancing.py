@@ -115,6 +115,8 @@ class _Trial:
                 remaining = float(np.mean(self._errors(candidate) / plain))
                 if candidate.rotation and self._config.packs_weights:
                     remaining *= 10 ** (-_ROTATION_CREDIT_DB / 10)
+                if candidate.shift is not None and self._config.for_onnx:  # one more pass there
+                    remaining *= 10 ** (_LEAST_SMOOTHING_DB / 10)
                 if remaining < lowest:
                     best, lowest = candidate, remaining
         return best
