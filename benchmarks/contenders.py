@@ -90,7 +90,11 @@ class KeptContenders(Contenders):
 
 
 def kept_quantized(
-    source: Path, calibration: Sequence[Feed], make: Callable[[], relayq.IRModule], reuse: bool
+    source: Path,
+    calibration: Sequence[Feed],
+    make: Callable[[], relayq.IRModule],
+    reuse: bool,
+    label: str = "relayq",
 ) -> relayq.IRModule:
     """Made again when relayq's code changes or, with `reuse`, only when its version does."""
 
@@ -100,7 +104,7 @@ def kept_quantized(
     folders = (zoo.REPOSITORY / name for name in ("relayq", "passes", "kernels"))
     code = (file.read_bytes() for f in folders for file in sorted(f.rglob("*.py")))
     version = relayq.__version__.encode() if reuse else b"".join(code)
-    return relayq.load(zoo.kept(source, calibration, "relayq", version, "model.rq", write))
+    return relayq.load(zoo.kept(source, calibration, label, version, "model.rq", write))
 
 
 def runner(model: Any) -> Runner:

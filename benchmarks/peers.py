@@ -27,7 +27,9 @@ def hold_openvino_to(target: str) -> None:
     os.environ["ONEDNN_MAX_CPU_ISA"] = ONEDNN_NAMES[target]
 
 
-def onnxruntime_static(source: Path, calibration: Sequence[Feed], per_channel: bool = True) -> Path:
+def onnxruntime_static(
+    source: Path, calibration: Sequence[Feed], per_channel: bool = True, reduce_range: bool = False
+) -> Path:
     """The QDQ form. Transformers do best with only their products in int8."""
 
     def write(target: Path) -> None:
@@ -48,23 +50,33 @@ def onnxruntime_static(source: Path, calibration: Sequence[Feed], per_channel: b
             target,
             Reader(),
             per_channel=per_channel,
+            reduce_range=reduce_range,
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=products if source.stem in zoo.TRANSFORMERS else None,
         )
 
-    file = "static.onnx" if per_channel else "per-tensor.onnx"
+    file = _file_name("static", per_channel, reduce_range)
     return _cached(source, calibration, "onnxruntime", file, write)
 
 
-def onnxruntime_dynamic(source: Path) -> Path:
+def onnxruntime_dynamic(source: Path, per_channel: bool = True, reduce_range: bool = False) -> Path:
     def write(target: Path) -> None:
         from onnxruntime import quantization
 
         quantization.quantize_dynamic(
-            onnx.load(source), target, per_channel=True, op_types_to_quantize=["MatMul", "Gemm"]
+            onnx.load(source),
+            target,
+            per_channel=per_channel,
+            reduce_range=reduce_range,
+            op_types_to_quantize=["MatMul", "Gemm"],
         )
 
-    return _cached(source, [], "onnxruntime", "dynamic.onnx", write)
+    file = _file_name("dynamic", per_channel, reduce_range)
+    return _cached(source, [], "onnxruntime", file, write)
+
+
+def _file_name(kind: str, per_channel: bool, reduce_range: bool) -> str:
+    return f"{kind}{'-per-tensor' * (not per_channel)}{'-7-bits' * reduce_range}.onnx"
 
 
 def nncf_quantized(source: Path, calibration: Sequence[Feed]) -> Any:

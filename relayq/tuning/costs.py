@@ -20,7 +20,14 @@ from relayq.ops.formats import (
     TENSOR_UINT8,
     Format,
 )
-from relayq.passes.quantization.layers import channel_axis, choice_name, count, is_layer, nested_nodes, node_macs
+from relayq.passes.quantization.layers import (
+    channel_axis,
+    choice_name,
+    count,
+    is_layer,
+    nested_nodes,
+    node_macs,
+)
 from relayq.passes.quantization.traits import has_rows, is_depthwise, is_float32
 
 _FLOAT_WEIGHT = 10.0  # three more bytes to fetch, and to keep in the file

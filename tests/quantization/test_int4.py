@@ -31,12 +31,17 @@ def branches(gains, width=1024):
     return relayq.IRModule.from_expr(sum(layers, start=relayq.const(0.0)))
 
 
+def fitted_int4(weights, **options):
+    reader = ops.take(relayq.const(weights), relayq.const(0), axis=0)
+    return fitted(weights, reader, QConfig(nbit_weight=4, **options), is_int4=True)
+
+
 @pytest.mark.parametrize("size", [16, 32, 256])
 @pytest.mark.parametrize("shape", [(7, 300), (5, 3, 3, 3)])
 def test_groups_follow_their_own_weights(shape, size):
     weights = normal(*shape)
     weights[0] = 0
-    rounded = fitted(weights, QConfig(nbit_weight=4, group_size=size), True, is_int4=True)
+    rounded = fitted_int4(weights, group_size=size)
     codes = rounded.codes()
     np.testing.assert_array_equal(int4.codes_of(rounded.node(codes)), codes)
     assert sqnr_db(weights, codes * rounded.scale) > 18.5
@@ -47,7 +52,7 @@ def test_a_large_weight_harms_only_its_group():
     weights[:, 0] = 12
 
     def others_db(**options):
-        rounded = fitted(weights, QConfig(nbit_weight=4, **options), True, is_int4=True)
+        rounded = fitted_int4(weights, **options)
         return sqnr_db(weights[:, 32:], (rounded.codes() * rounded.scale)[:, 32:])
 
     assert others_db(calibrate_mode="max") < 8 < 20 < others_db()
@@ -120,7 +125,7 @@ def test_a_table_unpacks_only_the_rows_that_are_read():
     mod = relayq.IRModule.from_expr(ops.take(relayq.const(table), ids, axis=0))
     qmod = relayq.quantize(mod, nbit_weight=4)
     assert sum(x.value.nbytes for x in qmod.main.nodes if x.is_const) < 0.75 * table.size
-    rounded, picks = fitted(table, QConfig(nbit_weight=4), True, True), [[0, 299, -1], [7, 7, 8]]
+    rounded, picks = fitted_int4(table), [[0, 299, -1], [7, 7, 8]]
     expected = (rounded.codes() * rounded.scale)[picks]
     np.testing.assert_array_equal(relayq.build(qmod)(picks), expected)
 

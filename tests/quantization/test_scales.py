@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import relayq
 from relayq.ops.bounds import accumulator_bounds
 from relayq.passes.quantization.calibration.modes import MODES, SquaredError
 from relayq.passes.quantization.config import QConfig
@@ -70,8 +71,10 @@ def test_grids():
 
 def test_weight_scales():
     weight = np.array([[127, -1], [0.1, -190.5], [0, 0]], np.float32)
-    assert fitted(weight, QConfig(), per_channel=False).scale == 1.5
-    by_channel = fitted(weight, QConfig(weight_scale="power2"), per_channel=True).scale.ravel()
+    layer = relayq.nn.dense(relayq.var("x", shape=(1, 2)), relayq.const(weight))
+    assert fitted(weight, layer, QConfig(per_channel=False)).scale == 1.5
+    power2 = QConfig(weight_scale="power2", per_channel=True)
+    by_channel = fitted(weight, layer, power2).scale.ravel()
     assert by_channel[:2].tolist() == [1, 2]
     assert 0 < by_channel[2] < 1e-30
 

@@ -39,7 +39,9 @@ class Calibrate:
         def grid(marker: Node, own: Grid) -> Grid:
             if own.dtype == "uint8":
                 low, high = shared[marker]
-                high = min(high, _lowest_ceiling(marker.inputs[0])) if self._config.for_onnx else high
+                high = (
+                    min(high, _lowest_ceiling(marker.inputs[0])) if self._config.for_onnx else high
+                )
                 return activation_grid((low, high), self._config)
             limits = tensors.range(
                 marker, lambda seen: wide_range(seen, own.bounds[1], self._config)
