@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from relayq.backend.objects import load_kernel
 from relayq.backend.targets import instruction_set
-from relayq.kernels.cpu.avx2_leftovers import dot_small_bytes
+from relayq.kernels.cpu.avx2_residuals import dot_small_bytes
 from relayq.kernels.cpu.builder import DOT_BYTES, Builder, Variable
 from relayq.kernels.cpu.isa import Avx2, NeonDot, NeonI8mm
 from relayq.kernels.cpu.neon_bytes import block_product

@@ -12,7 +12,7 @@ from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import UNROLL
+from relayq.kernels.cpu.vector_loops import UNROLL
 from relayq.runtime.views import View
 
 

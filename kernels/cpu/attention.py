@@ -24,17 +24,17 @@ from relayq.kernels.cpu import blocking, gemm
 from relayq.kernels.cpu.builder import CACHE_LINE, Builder, Variable
 from relayq.kernels.cpu.copy import copy_launches
 from relayq.kernels.cpu.grid import Grid, cycles, even_share, per_task
-from relayq.kernels.cpu.halves import HalvesCode, halves_launches
-from relayq.kernels.cpu.isa import FLOAT, HALF
+from relayq.kernels.cpu.int16_rows import Int16RowsCode, int16_launches
+from relayq.kernels.cpu.isa import FLOAT, SHORT
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import Combine, load_vectors
+from relayq.kernels.cpu.vector_loops import Combine, load_vectors
 from relayq.kernels.cpu.vector_math import LOG_OF_ZERO, VectorMath
 from relayq.runtime.expressions import at_most, product, where
 from relayq.runtime.views import View
 
 # The sum of a query's int16 weights, times the largest code of a value, must fit int32. Rounding
 # can at most double a weight.
-_WEIGHT_TOTAL, _LARGEST_VALUE, _LARGEST_HALF = 2**17, 2**13 - 1, 2**15 - 1
+_WEIGHT_TOTAL, _LARGEST_VALUE, _LARGEST_INT16 = 2**17, 2**13 - 1, 2**15 - 1
 _FEW_QUERIES = 3
 _MOST_SUMS, _MOST_HEADS = 12, 4  # vectors and queries, in a tile that reads in place
 _AHEAD_KEYS = 16
@@ -53,7 +53,7 @@ class AttentionCode:
     value_vectors: int
     ragged: bool  # the last of them may pass the values' end
     masks: int  # none, the added one, or that and `keep`
-    in_halves: bool
+    in_int16: bool
     has_lowest: bool
     clears_nan: bool
     in_place: int = 0  # the queries of a tile, if the keys are not transposed
@@ -74,7 +74,7 @@ class _Attention:
         self.out, self.queries, self.keys, self.values = (v.arguments(Strided) for _ in range(4))
         self.mask, self.keep = (v.arguments(Strided) if code.masks > n else None for n in range(2))
         # Of the queries, the keys and the values. A row's own scale keeps it from harming others.
-        self.row_scales = [v.arguments(Strided) for _ in range(3 * code.in_halves)]
+        self.row_scales = [v.arguments(Strided) for _ in range(3 * code.in_int16)]
 
     def emit(self) -> None:
         v, piece, sizes = self.v, self.piece, self.sizes
@@ -94,7 +94,7 @@ class _Attention:
         v, outer, lanes = self.v, self.piece.outer, self.v.isa.lanes
         queries = [self.queries.at(outer, row) for row in rows]
         factors = [v.load(self.sizes.scale, "float32")] * len(rows)
-        if self.code.in_halves:
+        if self.code.in_int16:
             steps = (v.load(self.row_scales[0].at(outer, row), "float32") for row in rows)
             factors = [factors[0] * step for step in steps]
         tops = [Variable(v.constant(-math.inf, "float32", lanes)) for _ in rows]
@@ -107,7 +107,7 @@ class _Attention:
                     tile = [[self._dot_products(query, key)] for query in queries]
                 else:
                     tile = self._product(queries, self.keys, self.sizes.depth, key, vectors, count)
-                if self.code.in_halves:
+                if self.code.in_int16:
                     key_scales = self._scales(1, key, vectors, count)
                     tile = [list(map(operator.mul, products, key_scales)) for products in tile]
                 lines = zip(rows, tile, factors, scores, tops, strict=True)
@@ -175,14 +175,14 @@ class _Attention:
 
     def _weigh(self, scores: list[Value], tops: list[Value], keys: Value) -> list[Value]:
         """Turn scores into weights, in place, and give what each row's result is multiplied by."""
-        v, m, lanes, in_halves = self.v, VectorMath(self.v), self.v.isa.lanes, self.code.in_halves
+        v, m, lanes, in_int16 = self.v, VectorMath(self.v), self.v.isa.lanes, self.code.in_int16
         zeros = v.constant(0, "float32", lanes)
         totals, scaled_totals, peaks = ([Variable(zeros) for _ in scores] for _ in range(3))
         with v.loop(0, keys, lanes) as key:
-            steps = self._scales(2, key, 1, keys - key)[0] if in_halves else None
+            steps = self._scales(2, key, 1, keys - key)[0] if in_int16 else None
             for row, address in enumerate(scores):
                 shifted = v.load(address + key * FLOAT, "float32", lanes) - tops[row]
-                weights = m.exp_of_negative(shifted, coarse=in_halves)
+                weights = m.exp_of_negative(shifted, coarse=in_int16)
                 totals[row].value += weights
                 if steps is not None:  # each weight takes on the scale of its value
                     weights *= steps
@@ -190,16 +190,16 @@ class _Attention:
                     peaks[row].value = peaks[row].value.maximum(weights)
                 v.store(address + key * FLOAT, weights)
         sums = plain_sums = _folded(totals, operator.add)
-        if in_halves:
+        if in_int16:
             limits = zip(
                 _folded(scaled_totals, operator.add), _folded(peaks, Value.maximum), strict=True
             )
-            gains = [(_WEIGHT_TOTAL / total).minimum(_LARGEST_HALF / top) for total, top in limits]
+            gains = [(_WEIGHT_TOTAL / total).minimum(_LARGEST_INT16 / top) for total, top in limits]
             sums = list(map(operator.mul, sums, gains))
             with v.loop(0, keys, lanes) as key:
                 for address, gain in zip(scores, self._by_row(gains), strict=True):
                     weights = v.load(address + key * FLOAT, "float32", lanes)
-                    v.store(address + key * HALF, m.round_product(weights, gain).cast("int16"))
+                    v.store(address + key * SHORT, m.round_product(weights, gain).cast("int16"))
         # One NaN among a row's weights makes their sum NaN, and so the whole softmax.
         counts = [total > 0 if self.code.clears_nan else keys > 0 for total in plain_sums]
         return self._by_row([c.select(1 / x, 0) for c, x in zip(counts, sums, strict=True)])
@@ -218,7 +218,7 @@ class _Attention:
         v, piece, lanes, vectors = self.v, self.piece, self.v.isa.lanes, self.code.value_vectors
         with v.loop(0, piece.end_column, vectors * lanes) as column:
             count = piece.end_column - column if self.code.ragged else None
-            words = keys + 1 >> 1 if self.code.in_halves else keys
+            words = keys + 1 >> 1 if self.code.in_int16 else keys
             tile = self._product(weights, self.values, words, column, vectors, count)
             for row, sums, scale in zip(rows, tile, scales, strict=True):
                 target = self.out.at(piece.outer, row) + column * FLOAT
@@ -241,7 +241,7 @@ class _Attention:
         def step(k: Value) -> Pointer:
             return right.at(self.piece.outer, k) + column * FLOAT
 
-        dtype = "int16" if self.code.in_halves else "float32"
+        dtype = "int16" if self.code.in_int16 else "float32"
         tile = gemm.product(self.v, dtype, left, step, depth, vectors, count)
         return [[total.cast("float32") for total in row] for row in tile]
 
@@ -263,24 +263,22 @@ class Attention(Kernel):
 
     @property
     def description(self) -> str:
-        return f"attention {'int16' if self.code.in_halves else 'float32'}"
+        return f"attention {'int16' if self.code.in_int16 else 'float32'}"
 
     def prepare(self) -> None:
         depth = self.anchor.inputs[0].shape[-1]
-        in_halves = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
+        in_int16 = self.anchor.attrs["coarse"] and isinstance(depth, int) and 0 < depth <= 512
         features = self.anchor.shape[-1]
         _, vectors = blocking.tile_shape(features, "float32", self.isa)
         vectors = min(vectors, self.isa.usual_tile("float32")[0])
         attrs, masks = self.anchor.attrs, len(self.anchor.inputs) - 3
         has_lowest = attrs["lowest"] > -math.inf
         ragged = features % (vectors * self.isa.lanes) != 0
-        self.code = AttentionCode(
-            vectors, ragged, masks, in_halves, has_lowest, attrs["clears_nan"]
-        )
+        self.code = AttentionCode(vectors, ragged, masks, in_int16, has_lowest, attrs["clears_nan"])
         self._scale = self.constants.add(np.array([attrs["scale"], attrs["lowest"]], np.float32))
 
     def reads(self, position: int, view: View) -> bool:
-        is_copied_anyway = position == 1 and not self.code.in_halves
+        is_copied_anyway = position == 1 and not self.code.in_int16
         return is_copied_anyway or view.is_contiguous()
 
     def launches(self, call: Call) -> Iterator[Launch]:
@@ -318,19 +316,19 @@ class Attention(Kernel):
             vectors = min(vectors, max(-(-features // self.isa.lanes), 1))
         ragged = features % (vectors * self.isa.lanes) != 0
         code = replace(
-            self.code, value_vectors=vectors, ragged=ragged, in_halves=False, in_place=height
+            self.code, value_vectors=vectors, ragged=ragged, in_int16=False, in_place=height
         )
         return self._attend(call, code, [*rows[:2], keys, values, *rows[2:]], *keys.shape[-2:])
 
     def _in_tiles(self, call: Call, masks: Sequence[View]) -> Iterator[Launch]:
         queries, keys, values = call.inputs[:3]
         scales: list[View] = []
-        if self.code.in_halves:
+        if self.code.in_int16:
             (products,) = fixed(self.anchor.inputs[0].shape[-1:])
-            largest = min(math.isqrt((2**31 - 1) // products), _LARGEST_HALF)
-            queries = yield from _to_halves(call, queries, largest, scales)
-            keys = yield from _to_halves(call, keys, largest, scales)
-            values = yield from _to_halves(call, values, _LARGEST_VALUE, scales, pairs_rows=True)
+            largest = min(math.isqrt((2**31 - 1) // products), _LARGEST_INT16)
+            queries = yield from _to_int16(call, queries, largest, scales)
+            keys = yield from _to_int16(call, keys, largest, scales)
+            values = yield from _to_int16(call, values, _LARGEST_VALUE, scales, pairs_rows=True)
         *batch, count, depth = keys.shape
         transposed = _scratch(call, (*batch, depth, count), _pitch(count))
         order = (*range(len(batch)), len(batch) + 1, len(batch))
@@ -360,7 +358,7 @@ def _pitch(keys: Dim) -> Dim:
     return (keys + 15) // 32 * 32 + 16
 
 
-def _to_halves(
+def _to_int16(
     call: Call, source: View, largest_code: int, scales: list[View], *, pairs_rows: bool = False
 ) -> Generator[Launch, None, View]:
     """Gives the words, and adds their scales to `scales`."""
@@ -368,7 +366,7 @@ def _to_halves(
     shape = ((rows + 1) // 2, columns) if pairs_rows else (rows, (columns + 1) // 2)
     words = _scratch(call, (*batch, *shape))
     scales.append(_scratch(call, (*batch, rows, 1)))
-    yield from halves_launches(HalvesCode(pairs_rows), source, words, scales[-1], largest_code)
+    yield from int16_launches(Int16RowsCode(pairs_rows), source, words, scales[-1], largest_code)
     return words
 
 

@@ -13,6 +13,6 @@ def byte_pairs(unsigned: Value, signed: Value) -> Value:
     return avx2("pmadd.ub.sw", "int16", unsigned.view("uint8"), signed.view("int8"))
 
 
-def widened(halves: Value, factor: int = 1) -> Value:
+def widened(shorts: Value, factor: int = 1) -> Value:
     """The sum of each word's halves, times a factor."""
-    return avx2("pmadd.wd", "int32", *halves.view("int16").pair(factor))
+    return avx2("pmadd.wd", "int32", *shorts.view("int16").pair(factor))

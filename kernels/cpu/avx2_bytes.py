@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from relayq.kernels.cpu.avx2_chains import CHAIN, HEIGHT, Chains
-from relayq.kernels.cpu.avx2_leftovers import SmallWeights, best_chain, window_bytes
+from relayq.kernels.cpu.avx2_residuals import SmallWeights, best_chain, window_bytes
 from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.microkernel import Layer, Microkernel
 

@@ -22,8 +22,8 @@ from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value, concatenate, interleave
 from relayq.kernels.cpu.avx2 import avx2, byte_pairs, widened
 from relayq.kernels.cpu.builder import DOT_BYTES, Variable
+from relayq.kernels.cpu.indirection import Run
 from relayq.kernels.cpu.microkernel import Layer, Packed, PackingMicrokernel, Room, Tile
-from relayq.kernels.cpu.routes import Run
 from relayq.runtime.views import ConstantPool
 
 if TYPE_CHECKING:
@@ -116,9 +116,9 @@ class Chains(PackingMicrokernel):
             begun = v.load(start, "int32") if self.is_signed else v.constant(0, "int32")
             for n, weights in enumerate(zip(*steps, strict=True)):
                 sides = (weights, codes) if self.is_signed else (codes, weights)
-                halves = sum(map(byte_pairs, *sides), begun.splat(lanes).view("int16"))
+                shorts = sum(map(byte_pairs, *sides), begun.splat(lanes).view("int16"))
                 at = to + n * _VECTOR
-                v.store(at, v.load(at, "int32", lanes) + widened(halves, by))
+                v.store(at, v.load(at, "int32", lanes) + widened(shorts, by))
 
         with v.loop(inputs.records, inputs.end, _RECORD) as record:
             steps = weights_at(record + _WEIGHTS, STEPS)
@@ -178,8 +178,8 @@ class _Packer:
             for total, codes in zip(totals, self._rows(run, at), strict=True):
                 total.value += avx2("psad.bw", "int64", *codes.pair(0))
         share = (2**16 / count.cast("float32")).cast("int32")
-        halves = ((x.value + x.value.shuffle([1, 0, 3, 2])).view("int32") * share for x in totals)
-        return [x.view("uint8").shuffle([2] * CHAIN + [CHAIN + 2] * CHAIN) for x in halves]
+        shorts = ((x.value + x.value.shuffle([1, 0, 3, 2])).view("int32") * share for x in totals)
+        return [x.view("uint8").shuffle([2] * CHAIN + [CHAIN + 2] * CHAIN) for x in shorts]
 
     def _pack(self, codes: list[Value], centres: list[Value], chain: Value) -> None:
         v, record, inputs = self.v, self.record.value, codes
@@ -245,11 +245,11 @@ def _large_words(squares: Value, most: Value) -> Value:
     return is_enough.select(is_top, _exceeds(squares, most >> 2))
 
 
-def _over_words(halves: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def _over_words(shorts: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Each of four words becomes all of them combined, half by half."""
     for picks in ([4, 5, 6, 7, 0, 1, 2, 3], [2, 3, 0, 1, 6, 7, 4, 5]):
-        halves = combine(halves, halves.shuffle(picks))
-    return halves
+        shorts = combine(shorts, shorts.shuffle(picks))
+    return shorts
 
 
 def _saturated_sum(a: Value, b: Value) -> Value:
@@ -260,9 +260,9 @@ def _twice(x: Value) -> Value:
     return concatenate([x, x])
 
 
-def _exceeds(halves: Value, limits: Value) -> Value:
+def _exceeds(shorts: Value, limits: Value) -> Value:
     """For each word, whether either half does."""
-    return halves.intrinsic("usub.sat", limits).view("uint32") > 0
+    return shorts.intrinsic("usub.sat", limits).view("uint32") > 0
 
 
 def _offsets(inputs: Value) -> Value:
@@ -272,8 +272,8 @@ def _offsets(inputs: Value) -> Value:
 
 def _half_squares(codes: Value) -> Value:
     """Of each pair, rounded up."""
-    halves = ((codes.cast("uint16") + 1) >> 1).cast("uint8")
-    return byte_pairs(codes, halves.minimum(127)).unsigned()
+    shorts = ((codes.cast("uint16") + 1) >> 1).cast("uint8")
+    return byte_pairs(codes, shorts.minimum(127)).unsigned()
 
 
 def _signed_squares(inputs: Value, extremes: Sequence[Value]) -> Value:

@@ -10,9 +10,9 @@ import numpy as np
 from relayq.ir import Array
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import DOT_BYTES, Variable
+from relayq.kernels.cpu.indirection import Run
 from relayq.kernels.cpu.int4 import RUNS, in_panels
 from relayq.kernels.cpu.microkernel import StagingMicrokernel, Tile
-from relayq.kernels.cpu.routes import Run
 from relayq.ops import int4
 from relayq.ops.blocks import Blocks
 

@@ -22,10 +22,10 @@ from relayq.kernels.common.windows import (
 from relayq.kernels.cpu import blocking
 from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
+from relayq.kernels.cpu.indirection import Indirection, Tiling
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.microkernel import Layer, Packed
 from relayq.kernels.cpu.packing import for_input, join_groups, pack_panels
-from relayq.kernels.cpu.routes import Routes, Tiling
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
 from relayq.runtime.expressions import product
@@ -99,9 +99,9 @@ class _Windowed(Kernel):
         results = [Strided.of(r.address, as_pixel_rows(r).strides[:2]) for r in call.results]
         adds_nothing = self.code.microkernel.may_skip(self._zero_point, self.isa)
         tiling = Tiling(self.code.height, self._depth_bytes, skips_padding=int(adds_nothing))
-        routes = Routes.of(call, slides, tiling, self._padding)
+        indirection = Indirection.of(call, slides, tiling, self._padding)
         more += (*self.code.scratch(call, steps, self.isa),)
-        return launch(self.code, grid.tasks, grid, panels, inputs, *results, routes, *more)
+        return launch(self.code, grid.tasks, grid, panels, inputs, *results, indirection, *more)
 
 
 class Conv(_Windowed):

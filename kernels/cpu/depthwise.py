@@ -98,7 +98,7 @@ class DepthwiseCode:
         lanes, size, (height, width) = v.isa.lanes, bytes_of(self.dtype), self.window
         is_integer = self.dtype != "float32"
         sums, depth = "int32" if is_integer else "float32", DOT_BYTES // bytes_of(self.weight_dtype)
-        dot = v.isa.dot_halves if self.weight_dtype == "int16" else v.isa.dot
+        dot = v.isa.dot_int16 if self.weight_dtype == "int16" else v.isa.dot
         words = -(-height // depth)
         panel = image.weights + channel * (DOT_BYTES * (is_integer + width * words))
 

@@ -10,7 +10,7 @@ from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.epilogue import Producer, Writer
 from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import UNROLL, sweep
+from relayq.kernels.cpu.vector_loops import UNROLL, vector_loop
 from relayq.runtime.views import View, merge_axes
 
 
@@ -29,7 +29,7 @@ class ElementwiseCode:
         def produce(piece: Piece, target: Strided | None) -> None:
             out = writer.aimed_at(target)
             with v.loop(piece.first_row, piece.end_row) as row:
-                columns = sweep(v, piece.first_column, piece.end_column, self.ragged)
+                columns = vector_loop(v, piece.first_column, piece.end_column, self.ragged)
                 for column, vectors, count in columns:
                     out.store([[unused] * vectors], piece.outer, [row], column, count)
 

@@ -15,6 +15,7 @@ from relayq.kernels.common.values import Value, concatenate
 from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, Piece
+from relayq.kernels.cpu.indirection import Indirection, Run
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.microkernel import (
     Layer,
@@ -24,8 +25,7 @@ from relayq.kernels.cpu.microkernel import (
     StagingMicrokernel,
     Tile,
 )
-from relayq.kernels.cpu.routes import Routes, Run
-from relayq.kernels.cpu.sweeps import load_vectors
+from relayq.kernels.cpu.vector_loops import load_vectors
 from relayq.runtime.program import round_up
 
 # The last few rows get a tile of their own: a full one would mostly repeat itself.
@@ -113,7 +113,7 @@ class _Gemm:
         self.panels = v.arguments(Panels)
         self.inputs = v.arguments(Strided)
         self.out = Writer(v, code.epilogue)
-        self.routes = v.arguments(Routes) if code.windowed else None
+        self.indirection = v.arguments(Indirection) if code.windowed else None
         self.arguments = [v.arguments(record) for record in code.microkernel.records]
         self.ahead = Variable(v.constant(0))
         self.microkernel = code.microkernel
@@ -182,17 +182,17 @@ class _Gemm:
         self.ahead.value = weights + nbytes + steps_before * self.panels.prefetch_step
 
     def _rows(self, first: Value, height: int) -> list[Value]:
-        if self.routes is None:
+        if self.indirection is None:
             return [(first + row).minimum(self.piece.end_row - 1) for row in range(height)]
-        return self.routes.rows(self.v, first, height)
+        return self.indirection.rows(self.v, first, height)
 
     def _runs(self, first: Value, height: int, channel_offset: Value) -> Iterator[Run]:
         """Runs its `for` body once, for all the inputs of a tile."""
         v, outer = self.v, self.piece.outer
-        if self.routes is None:
+        if self.indirection is None:
             sources = [self.inputs.at(outer, row) for row in self._rows(first, height)]
             return iter([Run(sources, v.constant(0), self.panels.depth_bytes)])
-        return self.routes.follow(v, self.inputs.at(outer), first, height, channel_offset)
+        return self.indirection.follow(v, self.inputs.at(outer), first, height, channel_offset)
 
     @contextlib.contextmanager
     def _tile(self, panel: Panel, first_row: Value, height: int) -> Iterator[Tile]:
@@ -266,7 +266,7 @@ def product(
 ) -> list[list[Value]]:
     """A tile of float32, or of pairs of int16. `right` gives the address of each step's words."""
     lanes, zero = v.isa.lanes, v.constant(0)
-    words, dot = ("int32", v.isa.dot_halves) if dtype == "int16" else (dtype, v.isa.dot)
+    words, dot = ("int32", v.isa.dot_int16) if dtype == "int16" else (dtype, v.isa.dot)
     totals = [[Variable(v.constant(0, words, lanes)) for _ in range(vectors)] for _ in left]
     with v.loop(0, steps) as k:
         step = load_vectors(v, right(k), words, zero, vectors, count)

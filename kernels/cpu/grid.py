@@ -1,4 +1,4 @@
-"""How a kernel's work is cut into tasks."""
+"""The launch grid: how a kernel's work is cut into tasks, as CUDA's is into blocks."""
 
 from __future__ import annotations
 

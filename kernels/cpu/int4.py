@@ -17,8 +17,8 @@ from relayq.ir import Array
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.avx2 import byte_pairs
 from relayq.kernels.cpu.builder import DOT_BYTES, Variable
+from relayq.kernels.cpu.indirection import Run
 from relayq.kernels.cpu.microkernel import Microkernel, StagingMicrokernel, Tile
-from relayq.kernels.cpu.routes import Run
 from relayq.ops import int4
 from relayq.runtime.program import round_up
 
@@ -69,13 +69,13 @@ class Int4(StagingMicrokernel):
                 total.value = self.dot(tile.v.isa, total.value, x, vector)
 
     def _codes(self, word: Value, multipliers: Value) -> list[Value]:
-        halves = word.view("uint16")
+        shorts = word.view("uint16")
         if self.dtype == "int16":
-            weights = ((halves >> shift & 15) - int4.OFFSET for shift in (0, 8, 4, 12))
+            weights = ((shorts >> shift & 15) - int4.OFFSET for shift in (0, 8, 4, 12))
             return [(x * multipliers).view("int32") for x in weights]
-        # With 128 added, neither byte of a half borrows from the other.
+        # With 128 added, neither byte of an int16 borrows from the other.
         offset = (128 - multipliers * int4.OFFSET) * 0x0101
-        biased = ((x & 0x0F0F) * multipliers + offset for x in (halves, halves >> 4))
+        biased = ((x & 0x0F0F) * multipliers + offset for x in (shorts, shorts >> 4))
         return [(x ^ 0x8080).view("int32") for x in biased]
 
     def _runs(self, tile: Tile, depth_bytes: Value) -> Iterator[list[Value]]:
@@ -124,10 +124,10 @@ class Avx2Int4(Int4):
             share, *sums = _short_sums(tile, 1 + len(totals))
             for weights in (step for words in self._words(tile) for step in _nibbles(words)):
                 x = _next_inputs(tile, source)
-                for half, vector in zip([share, *sums], [eights, *weights], strict=True):
-                    half.value += byte_pairs(x, vector)
-            for total, half, factor in zip(totals, sums, multipliers, strict=True):
-                total.value = v.isa.dot_halves(total.value, half.value - share.value, factor)
+                for partial, vector in zip([share, *sums], [eights, *weights], strict=True):
+                    partial.value += byte_pairs(x, vector)
+            for total, partial, factor in zip(totals, sums, multipliers, strict=True):
+                total.value = v.isa.dot_int16(total.value, partial.value - share.value, factor)
 
 
 @dataclass(frozen=True)
@@ -149,14 +149,15 @@ class _Avx2Runs(Microkernel):
             with v.loop(first, first + self.run, 2 * DOT_BYTES) as offset:
                 for skip in 0, DOT_BYTES:
                     weights = self.next_weights(tile)
-                    for halves, source in zip(sums, run.sources, strict=True):
+                    for shorts, source in zip(sums, run.sources, strict=True):
                         x = v.load(source + offset + skip, "int32").splat(v.isa.lanes)
-                        for half, vector in zip(halves, weights, strict=True):
-                            half.value += byte_pairs(x, vector)
+                        for partial, vector in zip(shorts, weights, strict=True):
+                            partial.value += byte_pairs(x, vector)
             factors = self.next_weights(tile) * len(sums)
-            for place, half, factor in zip(places, itertools.chain(*sums), factors, strict=True):
+            for place, partial, factor in zip(places, itertools.chain(*sums), factors, strict=True):
                 v.store(
-                    place, v.isa.dot_halves(v.load(place, "int32", v.isa.lanes), half.value, factor)
+                    place,
+                    v.isa.dot_int16(v.load(place, "int32", v.isa.lanes), partial.value, factor),
                 )
         for place, total in zip(places, totals, strict=True):
             total.value = v.load(place, "int32", v.isa.lanes)

@@ -16,7 +16,7 @@ from relayq.kernels.cpu.int4 import Avx2Int4, Int4
 from relayq.kernels.cpu.microkernel import Microkernel
 from relayq.kernels.cpu.neon_bytes import BytePairs, I8mmBytes, byte_products, neon, widened_pairs
 
-FLOAT, HALF = 4, 2  # the bytes of a float32 and of an int16
+FLOAT, SHORT = 4, 2  # the bytes of a float32 and of an int16
 _WHOLE_SYSTEM = 15  # the scope of an Arm barrier
 
 
@@ -39,15 +39,15 @@ class Isa:
     # For matrix products, by the format of the inputs.
     for_floats: ClassVar[Microkernel] = Microkernel("float32", heights=(8, 5))
     for_bytes: ClassVar[Microkernel] = Microkernel("uint8", heights=(6, 4), cost=5.5)
-    for_halves: ClassVar[Microkernel] = Microkernel("int16", heights=(6, 4), cost=2)
-    depthwise_weights: ClassVar[str] = "int8"  # int16 takes `dot_halves`
+    for_int16: ClassVar[Microkernel] = Microkernel("int16", heights=(6, 4), cost=2)
+    depthwise_weights: ClassVar[str] = "int8"  # int16 takes `dot_int16`
     # `dot_bytes` takes this from every code. Packed weights add it back.
     code_offset: ClassVar[int] = 0
 
     features: tuple[str, ...]
 
     def microkernel(self, dtype: str) -> Microkernel:
-        offered = (self.for_floats, self.for_bytes, self.for_halves)
+        offered = (self.for_floats, self.for_bytes, self.for_int16)
         return next(each for each in offered if each.dtype == dtype)
 
     def for_int4(self, dtype: str) -> Int4:
@@ -78,7 +78,7 @@ class Isa:
         even = self.add_pairs((a & 255).view("int16"), w << 8 >> 8)
         return total + even + self.add_pairs((a >> 8).view("int16"), w >> 8)
 
-    def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
+    def dot_int16(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each lane two products of int16."""
         return total + self.add_pairs(a.view("int16"), b.view("int16"))
 
@@ -124,7 +124,7 @@ class Avx2(Isa):
     interleaved = 8
     for_floats = Microkernel("float32", heights=(8, 6, 4))
     for_bytes: ClassVar[Microkernel] = Avx2Bytes("uint8", heights=(8, 4), cost=4)
-    for_halves = Microkernel("int16", heights=(8, 6), cost=2)
+    for_int16 = Microkernel("int16", heights=(8, 6), cost=2)
     depthwise_weights = "int16"
 
     def for_int4(self, dtype: str) -> Int4:
@@ -145,7 +145,7 @@ class Avx2(Isa):
             picks = list(map(is_set.select, picks[1::2], picks[::2]))
         return picks[0].part(0, codes.lanes)
 
-    def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
+    def dot_int16(self, total: Value, a: Value, b: Value) -> Value:
         return total + avx2("pmadd.wd", "int32", a.view("int16"), b.view("int16"))
 
 
@@ -155,14 +155,14 @@ class AvxVnni(Avx2):
     required = Avx2.required | {"avxvnni"}
     tuning = ("fast-dpwssd",)  # or it is split into a product and a sum
     for_bytes = Microkernel("uint8", heights=(8, 6, 4))
-    for_halves = Microkernel("int16", heights=(8, 6, 4))
+    for_int16 = Microkernel("int16", heights=(8, 6, 4))
     depthwise_weights = "int8"
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         name = f"vpdpbusd.{32 * self.lanes}"
         return _x86(name, "int32", total, codes.view("uint8"), weights.view("int8"))
 
-    def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
+    def dot_int16(self, total: Value, a: Value, b: Value) -> Value:
         return _x86(f"vpdpwssd.{32 * self.lanes}", "int32", total, a.view("int16"), b.view("int16"))
 
 
@@ -177,7 +177,7 @@ class Avx512Vnni(AvxVnni):
     interleaved = 1
     for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
     for_bytes = Microkernel("uint8", heights=(8, 8, 8, 6))
-    for_halves = Microkernel("int16", heights=(8, 8, 8, 6))
+    for_int16 = Microkernel("int16", heights=(8, 8, 8, 6))
 
     def saturate_to_bytes(self, x: Value) -> Value:
         if x.lanes not in (32, 48, 64):
@@ -212,14 +212,14 @@ class Neon(Isa):
     optional = frozenset()
     for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
     for_bytes: ClassVar[Microkernel] = BytePairs("uint8", heights=(8, 8, 6, 4), cost=3.75)
-    for_halves = Microkernel("int16", heights=(8, 8, 7, 6), cost=4)
+    for_int16 = Microkernel("int16", heights=(8, 8, 7, 6), cost=4)
     code_offset = 128
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         products = byte_products(codes.view("int8") ^ -128, weights.view("int8"))
         return total + neon("addp.v4i32", "int32", *map(widened_pairs, products))
 
-    def dot_halves(self, total: Value, a: Value, b: Value) -> Value:
+    def dot_int16(self, total: Value, a: Value, b: Value) -> Value:
         products = a.view("int16").cast("int32") * b.view("int16").cast("int32")
         return total + neon("addp.v4i32", "int32", products.part(0, 4), products.part(4, 4))
 

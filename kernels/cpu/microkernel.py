@@ -16,7 +16,7 @@ import numpy as np
 from relayq.ir import Array
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Index, Variable
-from relayq.kernels.cpu.routes import Run
+from relayq.kernels.cpu.indirection import Run
 from relayq.runtime.views import ConstantPool, View
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ class Microkernel:
                 total.value = self.dot(isa, total.value, inputs, vector)
 
     def dot(self, isa: Isa, total: Value, inputs: Value, weights: Value) -> Value:
-        return (isa.dot_halves if self.dtype == "int16" else isa.dot)(total, inputs, weights)
+        return (isa.dot_int16 if self.dtype == "int16" else isa.dot)(total, inputs, weights)
 
 
 @dataclass(frozen=True)
@@ -204,8 +204,8 @@ class NarrowWeights(Microkernel):
     """
 
     def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
-        halves = np.ascontiguousarray(layer.panels).view(np.int16)  # whose sums start at 0
-        return Packed(constants.add(halves.astype(np.int8).view(np.int32)))
+        shorts = np.ascontiguousarray(layer.panels).view(np.int16)  # whose sums start at 0
+        return Packed(constants.add(shorts.astype(np.int8).view(np.int32)))
 
     def step_bytes(self, columns: int) -> int:
         return 2 * columns

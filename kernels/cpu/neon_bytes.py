@@ -11,8 +11,8 @@ import numpy as np
 
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import DOT_BYTES, Variable, intrinsic
+from relayq.kernels.cpu.indirection import Run
 from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed, Tile
-from relayq.kernels.cpu.routes import Run
 from relayq.runtime.views import ConstantPool
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ def byte_products(a: Value, b: Value) -> tuple[Value, Value]:
     return low, high
 
 
-def widened_pairs(halves: Value) -> Value:
-    return neon("saddlp.v4i32.v8i16", "int32", halves)
+def widened_pairs(shorts: Value) -> Value:
+    return neon("saddlp.v4i32.v8i16", "int32", shorts)
 
 
 @dataclass(frozen=True)

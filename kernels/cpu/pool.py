@@ -21,7 +21,7 @@ from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.reducers import Reducer
-from relayq.kernels.cpu.sweeps import UNROLL, sweep
+from relayq.kernels.cpu.vector_loops import UNROLL, vector_loop
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
 from relayq.runtime.expressions import product
@@ -78,7 +78,9 @@ class PoolCode:
             with v.loop(piece.first_column, piece.end_column) as x:
                 reaches, row = [*across, _reach(*last, x)], line * last[0].positions + x
                 corner = sum((reach.offset for reach in reaches), image)
-                for channel, vectors, count in sweep(v, 0, channels.depth, unroll=self.unroll):
+                for channel, vectors, count in vector_loop(
+                    v, 0, channels.depth, unroll=self.unroll
+                ):
                     first = corner + channel * bytes_of(self.reducer.dtype)
                     result = self._pooled(v, first, reaches, vectors, count, channels.zero_point)
                     out.store([result], piece.outer, [row], channel, count)

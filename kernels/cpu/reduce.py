@@ -18,7 +18,7 @@ from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.reducers import Reducer
-from relayq.kernels.cpu.sweeps import UNROLL, load_vectors, reduce_row, sweep
+from relayq.kernels.cpu.vector_loops import UNROLL, load_vectors, reduce_row, vector_loop
 from relayq.ops import qnn
 from relayq.ops.reductions import are_neighbours
 from relayq.runtime.expressions import product
@@ -54,7 +54,7 @@ class ReduceCode:
                 result = finish(self._along_row(v, source, axis)).splat(v.isa.lanes)
                 out.store([[result]], piece.outer, [row], 0, v.constant(1))
                 return
-            for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
+            for column, vectors, count in vector_loop(v, piece.first_column, piece.end_column):
                 first = source + column * bytes_of(self.reducer.dtype)
                 total = self._across_rows(v, first, axis, vectors * v.isa.lanes, count)
                 out.store([[finish(total)]], piece.outer, [row], column, count)

@@ -15,8 +15,8 @@ from relayq.kernels.cpu.copy import copy_launches
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.isa import FLOAT
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import sweep
 from relayq.kernels.cpu.take import Indexed
+from relayq.kernels.cpu.vector_loops import vector_loop
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import detection
 from relayq.ops.movement import inverse
@@ -84,7 +84,7 @@ class RoiAlignCode:
         with v.provided((ys.samples >= 0) & (xs.samples >= 0) & (exists | is_empty)):
             with v.loop(piece.first_row, piece.end_row) as row, v.loop(0, width) as column:
                 target = a.result + ((box * height + row) * width + column) * a.channels * FLOAT
-                for channel, vectors, count in sweep(v, 0, a.channels):
+                for channel, vectors, count in vector_loop(v, 0, a.channels):
                     source = a.pixels + image * a.images.stride + channel * FLOAT
                     cell = self._cell(v, source, ys, xs, row, column, vectors * v.isa.lanes, count)
                     v.store(target + channel * FLOAT, is_empty.select(0, cell), count)

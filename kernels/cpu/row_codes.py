@@ -16,7 +16,7 @@ from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.isa import FLOAT, Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.rows import Row, Rowwise, RowwiseCode
-from relayq.kernels.cpu.sweeps import sweep
+from relayq.kernels.cpu.vector_loops import vector_loop
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import qnn
 from relayq.ops.fusion import fused, fused_quantize_rows
@@ -78,7 +78,7 @@ def _quantize(v: Builder, block: Piece, ragged: bool, floats: Strided, *outputs:
         row, target = Row(v, floats.at(outer, index), block.end_column), codes.at(outer, index)
         inverse = v.load(inverses + (index - first) * FLOAT, "float32")
         zero_point = v.load(zeros.at(outer, index), "uint8")
-        for column, vectors, count in sweep(v, 0, row.length, ragged):
+        for column, vectors, count in vector_loop(v, 0, row.length, ragged):
             steps = concatenate(row.vectors(column, vectors, count)) * inverse
             v.store(target + column, m.round_small_to_bytes(steps, zero_point), count)
         with v.when(~(inverse > 0)), v.loop(0, row.length) as column:  # the row is not finite

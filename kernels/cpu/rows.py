@@ -18,7 +18,7 @@ from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Producer, Writer
 from relayq.kernels.cpu.grid import Grid, Piece, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import Combine, load_vectors, reduce_row, sweep
+from relayq.kernels.cpu.vector_loops import Combine, load_vectors, reduce_row, vector_loop
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import rotation
 from relayq.ops.reductions import lowest
@@ -66,7 +66,7 @@ class Row(NamedTuple):
         ends = [
             Variable(v.constant(*start, v.isa.lanes)) for start in ((2**31, "uint32"), (0, "int32"))
         ]
-        for column, vectors, count in sweep(v, 0, self.length, ragged):
+        for column, vectors, count in vector_loop(v, 0, self.length, ragged):
             loaded = self.vectors(column, vectors, count)
             for end in ends:
                 bits = (x.view(end.value.dtype) for x in loaded)
@@ -133,7 +133,7 @@ class RowwiseCode:
                         results = [block.part(n, lanes) for n in range(0, result.size, lanes)]
                         out.store([results], piece.outer, [index], column)
                     return
-                for column, vectors, count in sweep(v, 0, row.length):
+                for column, vectors, count in vector_loop(v, 0, row.length):
                     results = list(map(result, row.vectors(column, vectors, count)))
                     out.store([results], piece.outer, [index], column, count)
 

@@ -8,7 +8,7 @@ from relayq.kernels.common.values import Value, bytes_of
 from relayq.kernels.cpu.along_axis import AlongAxis, Axis, rows_of
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.grid import Grid
-from relayq.kernels.cpu.sweeps import sweep
+from relayq.kernels.cpu.vector_loops import vector_loop
 from relayq.ops import indexing
 
 
@@ -24,7 +24,7 @@ class ScanCode:
             if self.along_rows:
                 self._scan(v, axis, source, target)
                 continue
-            for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
+            for column, vectors, count in vector_loop(v, piece.first_column, piece.end_column):
                 skip = column * bytes_of(self.dtype)
                 self._scan(v, axis, source + skip, target + skip, vectors * v.isa.lanes, count)
 

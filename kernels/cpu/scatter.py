@@ -20,8 +20,8 @@ from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.copy import copy_launches
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import UNROLL
 from relayq.kernels.cpu.take import Indexed
+from relayq.kernels.cpu.vector_loops import UNROLL
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.ops import indexing
 from relayq.runtime.expressions import maximum

@@ -10,7 +10,7 @@ from relayq.kernels.cpu.along_axis import AlongAxis, Axis, rows_of
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.reducers import Reducer
-from relayq.kernels.cpu.sweeps import load_vectors, reduce_row
+from relayq.kernels.cpu.vector_loops import load_vectors, reduce_row
 from relayq.ops import indexing
 from relayq.runtime.abi import WORD
 

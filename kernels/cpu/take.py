@@ -15,7 +15,7 @@ from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.sweeps import UNROLL, load_vectors, sweep
+from relayq.kernels.cpu.vector_loops import UNROLL, load_vectors, vector_loop
 from relayq.runtime.views import View
 
 
@@ -53,7 +53,9 @@ class TakeCode:
                     out.store([[values]], piece.outer, [row], column, count)
             else:
                 for start in self._if_inside(v, axis, source, chosen):
-                    for column, vectors, count in sweep(v, piece.first_column, piece.end_column):
+                    for column, vectors, count in vector_loop(
+                        v, piece.first_column, piece.end_column
+                    ):
                         part = load_vectors(v, start, self.dtype, column, vectors, count)
                         out.store([part], piece.outer, [row], column, count)
 

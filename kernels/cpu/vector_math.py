@@ -162,7 +162,7 @@ class VectorMath:
     def round_small_to_bytes(self, x: Value, offset: Value) -> Value:
         return self.saturate(_nearest(x, offset), "uint8")
 
-    def round_to_halves(self, x: Value, offset: Value, bounds: tuple[int, int]) -> Value:
+    def round_to_int16(self, x: Value, offset: Value, bounds: tuple[int, int]) -> Value:
         low, high = (bound - offset.cast("float32") for bound in bounds)
         small = self.isnan(x).select(0, x).maximum(low).minimum(high)
         return self.saturate(_nearest(small, offset), "int16")  # packing is the quickest narrowing

@@ -24,7 +24,7 @@ from relayq.kernels.cpu import blocking, gemm
 from relayq.kernels.cpu.builder import CACHE_LINE, DOT_BYTES, Builder, Index, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, even_share
-from relayq.kernels.cpu.isa import HALF, Isa
+from relayq.kernels.cpu.isa import SHORT, Isa
 from relayq.kernels.cpu.kernel import Kernel
 from relayq.kernels.cpu.packing import pack_panels
 from relayq.ops import qnn
@@ -104,7 +104,7 @@ class _Winograd:
         self.layer = v.arguments(Layer)
         self.out = Writer(v, code.epilogue)
         self.columns = code.vectors * v.isa.lanes
-        self.point_bytes, self.sum_bytes = self.layer.channels * HALF, self.columns * DOT_BYTES
+        self.point_bytes, self.sum_bytes = self.layer.channels * SHORT, self.columns * DOT_BYTES
 
     def emit(self) -> None:
         v, piece = self.v, self.piece
@@ -136,7 +136,7 @@ class _Winograd:
         v, layer, lanes = self.v, self.layer, 2 * self.v.isa.lanes
         image, y, x = self._corner(patch)
         lines = [y - layer.top + i for i in range(SIDE)]
-        between = v.scratch(POINTS * lanes * HALF)
+        between = v.scratch(POINTS * lanes * SHORT)
         # Only one point sees a constant that is added to every input.
         offset = (layer.zero_point * SIDE).cast("int16")
         with v.loop(0, layer.channels, lanes) as next_channel:
@@ -151,11 +151,11 @@ class _Winograd:
                 points = _input_points([code.cast("int16") for code in codes])
                 points[1] += offset
                 for i, point in enumerate(points):
-                    v.store(between + (j + i * SIDE) * (lanes * HALF), point)
+                    v.store(between + (j + i * SIDE) * (lanes * SHORT), point)
             with v.loop(0, POINTS, SIDE) as first:
-                row = _load(v, between + first * (lanes * HALF), lanes * HALF, "int16", lanes)
+                row = _load(v, between + first * (lanes * SHORT), lanes * SHORT, "int16", lanes)
                 for i, point in enumerate(_input_points(row)):
-                    v.store(self._points(patch, first + i) + channel * HALF, point)
+                    v.store(self._points(patch, first + i) + channel * SHORT, point)
 
     def _multiply(self, panel: Value, point: Value) -> None:
         v, steps = self.v, self.layer.channels >> 1
@@ -263,7 +263,7 @@ class Winograd(Kernel):
             out_height,
             out_width,
             columns,
-            call.scratch(product((slots, channels, HALF))),
+            call.scratch(product((slots, channels, SHORT))),
             call.scratch(product((slots, panel_columns, DOT_BYTES))),
             room,
         )
@@ -294,8 +294,8 @@ def _is_faster(conv: Node, isa: Isa) -> bool:
     columns, channels = fixed(conv.inputs[1].shape[:2])
     sides = [side if isinstance(side, int) else _UNKNOWN_SIDE for side in conv.shape[1:-1]]
     outputs, inputs = -(-columns // isa.lanes), channels / isa.lanes
-    weight_bytes = POINTS * outputs * isa.lanes * channels * HALF
-    products = POINTS * outputs * channels / 2 * isa.for_halves.cost
+    weight_bytes = POINTS * outputs * isa.lanes * channels * SHORT
+    products = POINTS * outputs * channels / 2 * isa.for_int16.cost
     ours = _patches(sides) * (products + (outputs + inputs / 2) * _TRANSFORM_COST)
     direct = math.prod(sides) * 9 * outputs * channels / 4 * isa.for_bytes.cost
     room = min(_MOST_WEIGHT_BYTES, _patches(sides) * _WEIGHT_BYTES_PER_PATCH)

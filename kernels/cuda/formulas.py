@@ -238,7 +238,7 @@ class Formulas:
     def round_to_bytes(self, x: Value, offset: Value) -> Value:
         return self.saturate(self._nearest(x, 2**9) + offset.cast("int32"), "uint8")
 
-    def round_to_halves(self, x: Value, offset: Value, bounds: tuple[int, int]) -> Value:
+    def round_to_int16(self, x: Value, offset: Value, bounds: tuple[int, int]) -> Value:
         codes = self._nearest(x, 2**17) + offset.cast("int32")
         return codes.maximum(bounds[0]).minimum(bounds[1]).cast("int16")
 

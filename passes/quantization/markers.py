@@ -10,7 +10,7 @@ from relayq.ir import ITEM, Array, Function, Node, const, dims, map_functions, t
 from relayq.ops import int4, qnn
 from relayq.ops.formats import Scale
 from relayq.ops.movement import inverse
-from relayq.ops.simulation import MARKERS, chosen_rounding, simulated_quantize
+from relayq.ops.simulation import SIMULATED_OPS, chosen_rounding, simulated_quantize
 from relayq.ops.windows import to_channels_last
 from relayq.passes.quantization.layers import bodies, nested_nodes
 from relayq.passes.quantization.scales import Grid
@@ -127,7 +127,7 @@ def strip(function: Function) -> tuple[Function, dict[Node, Node]]:
         return transform(inner, visit)
 
     def visit(node: Node, inputs: Sequence[Node]) -> Node:
-        marker = node.op in MARKERS
+        marker = node.op in SIMULATED_OPS
         plain[node] = inputs[0] if marker else map_functions(node.with_inputs(inputs), stripped)
         return plain[node]
 

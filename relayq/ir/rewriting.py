@@ -39,12 +39,12 @@ def rule(*ops: Op, avoid: Selection | None = None) -> Callable[[Rewrite], Rule]:
 
 def rewrite(function: Function, rules: Sequence[Rule]) -> Function:
     """Apply the rules, inputs first and inside nested functions too, until none fires."""
-    while (result := _sweep(function, rules)) is not function:
+    while (result := _rewrite_once(function, rules)) is not function:
         function = result
     return function
 
 
-def _sweep(function: Function, rules: Sequence[Rule]) -> Function:
+def _rewrite_once(function: Function, rules: Sequence[Rule]) -> Function:
     uses = function.uses()
     seen = set(function.params)
     avoided = {select: select(function) for select in {r.avoid for r in rules} if select}

@@ -62,7 +62,7 @@ class ArrayMath:
         """The nearest integer plus `offset`, saturated to uint8. NaN counts as 0."""
         return np.clip(np.rint(np.where(np.isnan(x), 0, x)) + offset, 0, 255).astype(np.uint8)
 
-    def round_to_halves(self, x: Array, offset: Array, bounds: tuple[int, int]) -> Any:
+    def round_to_int16(self, x: Array, offset: Array, bounds: tuple[int, int]) -> Any:
         """The same for int16, within `bounds`."""
         return np.clip(np.rint(np.where(np.isnan(x), 0, x)) + offset, *bounds).astype(np.int16)
 

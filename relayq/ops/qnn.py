@@ -48,7 +48,7 @@ def _quantize_type(
 def _quantize(m: Any, x: Any, scale: Any, zero_point: Any, *, bounds: Bounds) -> Any:
     """Multiply by the reciprocal and round, ties to even. NaN counts as 0."""
     if zero_point.dtype == "int16":
-        return m.round_to_halves(x * (1 / scale), zero_point, bounds)
+        return m.round_to_int16(x * (1 / scale), zero_point, bounds)
     code = m.round_to_bytes(x * (1 / scale), zero_point)
     return m.minimum(m.maximum(code, bounds[0]), bounds[1])
 

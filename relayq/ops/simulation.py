@@ -51,4 +51,4 @@ bias_correction = binary("bias_correction", lambda m, x, correction: x + correct
 chosen_rounding = binary("chosen_rounding", lambda m, weight, rounded: rounded, ("float32",))
 
 # Taking these away leaves the float graph: each stands for its first input.
-MARKERS = (simulated_quantize, simulated_dequantize, bias_correction, chosen_rounding)
+SIMULATED_OPS = (simulated_quantize, simulated_dequantize, bias_correction, chosen_rounding)

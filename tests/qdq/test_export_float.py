@@ -97,7 +97,7 @@ def test_operators(op_type, operands, attrs, symbolic, tmp_path):
 
 
 def test_every_operator_of_the_front_ends_and_the_quantizer_has_an_onnx_form():
-    internal = {CONST, ITEM, VAR, *ops.simulation.MARKERS}
+    internal = {CONST, ITEM, VAR, *ops.simulation.SIMULATED_OPS}
     internal |= {ops.int4.unpack, ops.int4.group_scales, ops.blocks.dequantize}  # folded first
     own = [op for op in operators() if op.infer.__module__.startswith("relayq.ops")]
     missing = {op.name for op in own if op not in EMITTERS and op not in internal}

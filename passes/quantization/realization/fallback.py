@@ -9,7 +9,7 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Array, Function, Node, const, map_functions, transform
 from relayq.ops import qnn
-from relayq.ops.simulation import MARKERS, bias_correction
+from relayq.ops.simulation import SIMULATED_OPS, bias_correction
 from relayq.passes.quantization import markers
 
 
@@ -27,7 +27,7 @@ def fallback(annotated: Function, weight_scales: Mapping[Node, Array]) -> Functi
             )
         if old.op is bias_correction:
             return ops.add(*inputs).replace(name=old.name, origin=old.origin)
-        if old.op in MARKERS:
+        if old.op in SIMULATED_OPS:
             return inputs[0]
         if old.op is ops.add and old.inputs[0].op is bias_correction and inputs[1].is_const:
             layer, correction = inputs[0].inputs

@@ -2,8 +2,8 @@
 
 AVX2's `vpmaddubsw` adds two products in 16 bits, and a *chain* of two steps may be added up before
 it is widened. That is safe while the weights of each sign that meet in one sum add up to 128 or
-less. What they have beyond that is left over for extra steps, in which each column picks the two
-inputs that it needs from a window of the row.
+less. What they have beyond that is a *residual*, added by extra steps in which each column picks
+the two inputs that it needs from a window of the row.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from relayq.kernels.common.strided import Pointer, Word
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.avx2 import avx2, byte_pairs, widened
 from relayq.kernels.cpu.builder import DOT_BYTES, Builder
+from relayq.kernels.cpu.indirection import Run
 from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed, Tile
-from relayq.kernels.cpu.routes import Run
 from relayq.runtime.program import round_up
 from relayq.runtime.views import ConstantPool
 
@@ -33,7 +33,7 @@ _SHORT_SUM_WEIGHT = 128
 
 # The time of a step, by the length of its chain, against that of an extra step.
 _STEP_COSTS = {1: 1.1, 2: 0.9}
-_WIDENING_COST = 1.85  # of a step that widens the bytes first, and so leaves nothing over
+_WIDENING_COST = 1.85  # of a step that widens the bytes first, and so leaves no residuals
 _SAMPLED_PANELS = 4
 _WINDOWS = (16, 8, 4)  # bytes; a shuffle reaches no further than the first
 _INDEX = 4  # bytes
@@ -83,7 +83,7 @@ class _Cuts:
             self.extras[self.starts[self.ranks == turn]] += 1
 
 
-class Leftovers(NamedTuple):
+class Residuals(NamedTuple):
     # For each extra step, a vector of picks and one of weights. Half `h` of a word is vector `h`'s.
     vectors: Pointer
     offsets: Pointer  # where each one's window starts, in the depth
@@ -94,8 +94,8 @@ class Leftovers(NamedTuple):
     @staticmethod
     def split(
         panels: Array, chain: int, tap_bytes: int, lanes: int, constants: ConstantPool
-    ) -> tuple[Array, Leftovers]:
-        """Int8 panels without what is left over, and that."""
+    ) -> tuple[Array, Residuals]:
+        """Int8 panels without their residuals, and the residuals."""
         kept, steps = panels.copy(order="C"), panels.shape[1] - 1
         cuts = _Cuts(kept, chain, tap_bytes)
         np.subtract.at(kept.view(np.int8).ravel(), cuts.places, cuts.weights.astype(np.int8))
@@ -106,7 +106,7 @@ class Leftovers(NamedTuple):
         vectors[extra, :, lane, half, cuts.ranks % 2] = np.stack([cuts.picks, cuts.weights], 1)
         offsets = np.tile(cuts.offsets, len(kept)).repeat(cuts.extras)
         tables = (vectors, offsets.astype(np.int32), firsts.astype(np.int32))
-        return kept, Leftovers._make(
+        return kept, Residuals._make(
             [*(constants.add(x).address for x in tables), steps, -(-len(vectors) // len(kept))]
         )
 
@@ -123,9 +123,9 @@ class Leftovers(NamedTuple):
             for row, source in zip(tile.totals, run.sources, strict=True):
                 words = v.load(source + offset, "int32", window // DOT_BYTES)
                 codes = words.shuffle([lane % (window // DOT_BYTES) for lane in range(lanes)])
-                halves = _picked_pairs(v, codes, both.part(0, lanes), both.part(lanes, lanes))
-                for total, half in zip(row, halves, strict=False):
-                    total.value += half
+                products = _picked_pairs(v, codes, both.part(0, lanes), both.part(lanes, lanes))
+                for total, product in zip(row, products, strict=False):
+                    total.value += product
 
 
 @dataclass(frozen=True)
@@ -133,13 +133,13 @@ class SmallWeights(Microkernel):
     length: int = 1  # the steps that are summed in 16 bits
     window: int = DOT_BYTES
 
-    records = (Leftovers,)
+    records = (Residuals,)
     spans_panels = False
 
     def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
         panels, tap_bytes = layer.panels, layer.tap_bytes
-        kept, leftovers = Leftovers.split(panels, self.length, tap_bytes, isa.lanes, constants)
-        return Packed(constants.add(kept), (leftovers,))
+        kept, residuals = Residuals.split(panels, self.length, tap_bytes, isa.lanes, constants)
+        return Packed(constants.add(kept), (residuals,))
 
     def dot(self, isa: Isa, total: Value, inputs: Value, weights: Value) -> Value:
         return dot_small_bytes(total, [inputs], [weights])
@@ -150,8 +150,8 @@ class SmallWeights(Microkernel):
         else:
             for offset in tile.pairs_of_steps(run):
                 self._two_steps(tile, run, offset)
-        (leftovers,) = tile.arguments
-        leftovers.add(tile, run, self.window)
+        (residuals,) = tile.arguments
+        residuals.add(tile, run, self.window)
 
     def _two_steps(self, tile: Tile, run: Run, offset: Value) -> None:
         v, steps = tile.v, (self.next_weights(tile), self.next_weights(tile))

@@ -1,7 +1,7 @@
-"""The way that each tile of a convolution takes through its window.
+"""A convolution's indirection buffer: where each tile finds its inputs, with no im2col.
 
-Pixels that meet the padding alike share a tile. Its route is a list of runs: taps that lie next
-to each other in memory are one run, and taps that only meet padding can be left out.
+Pixels that meet the padding alike share a tile. A tile has a list of runs: taps that lie next to
+each other in memory are one run, and taps that only meet padding can be left out.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from relayq.runtime.abi import WORD
 from relayq.runtime.expressions import at_most, ceildiv, minimum, product
 from relayq.runtime.program import ALIGNMENT, Address
 
-_RUN_WORDS = 4  # bytes (0 ends a route), first step, offset, and a bit for each pixel outside
+_RUN_WORDS = 4  # bytes (0 ends a list), first step, offset, and a bit for each pixel outside
 _PIXELS = ALIGNMENT  # where they start in the table, whose first word is its length
 _MOST_HEIGHT = 32
 
@@ -44,29 +44,29 @@ class Axis(NamedTuple):
     outputs: Word
 
 
-class Routes(NamedTuple):
-    """The table has the pixels in the order of the tiles, and then the routes.
+class Indirection(NamedTuple):
+    """The table has the pixels in the order of the tiles, and then the lists of runs.
 
-    The pattern of a tile's first pixel is where its route starts.
+    The pattern of a tile's first pixel is where its list starts.
     """
 
     table: Pointer
     padding: Pointer  # a window of the value that padding has
 
     @staticmethod
-    def of(call: Call, slides: Sequence[Slide], tiling: Tiling, padding: Address) -> Routes:
+    def of(call: Call, slides: Sequence[Slide], tiling: Tiling, padding: Address) -> Indirection:
         """Its input and its result are (batch, *space, channels)."""
         (image,), result = call.inputs, call.results[0]
         axes = list(map(Axis, slides, image.shape[1:-1], image.strides[1:-1], result.shape[1:-1]))
         tiles = ceildiv(product(slide.positions for slide in slides), tiling.height)
         # A new kind of pixel starts where a tap enters or leaves the image.
         kinds = product(minimum(slide.positions, 2 * slide.taps + 1) for slide in slides)
-        route_bytes = (math.prod(slide.taps for slide in slides) + 1) * _RUN_WORDS * WORD
+        list_bytes = (math.prod(slide.taps for slide in slides) + 1) * _RUN_WORDS * WORD
         nbytes = _PIXELS + tiles * (tiling.height * PIXEL.itemsize)
-        nbytes += minimum(tiles, 2 * kinds) * route_bytes
+        nbytes += minimum(tiles, 2 * kinds) * list_bytes
         fits = at_most(nbytes + product(result.shape[1:-1]), 2**32 - 1)
         call.require(fits, "an image is too large for a convolution: cut it into parts")
-        return Routes(call.table(RoutesCode(len(axes)), nbytes, [tiling, *axes]), padding)
+        return Indirection(call.table(IndirectionCode(len(axes)), nbytes, [tiling, *axes]), padding)
 
     def rows(self, v: Builder, first: Value, height: int) -> list[Value]:
         """Where the pixels of a tile lie in the result."""
@@ -107,16 +107,16 @@ class _Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RoutesCode:
+class IndirectionCode:
     """Writes the table: once if the image's size is fixed, and else in each call."""
 
     rank: int
 
     def emit(self, v: Builder) -> None:
-        _Router(v, self.rank).emit()
+        _Writer(v, self.rank).emit()
 
 
-class _Router:
+class _Writer:
     def __init__(self, v: Builder, rank: int) -> None:
         self.v = v
         self.tiling = v.arguments(Tiling)
@@ -132,14 +132,14 @@ class _Router:
             v.store(last + PIXEL.itemsize, v.load(last, "uint8", PIXEL.itemsize))
             self.pixels.value += 1
         self.end.value = self.pixels.value * PIXEL.itemsize + _PIXELS
-        kind_before, route = Variable(v.constant(-1)), Variable(v.constant(0))
+        kind_before, runs = Variable(v.constant(-1)), Variable(v.constant(0))
         with v.loop(0, self.pixels.value, height) as first:
             kind, last = (_field(v, self.table, first + i, "pattern") for i in (0, height - 1))
             with v.when(~(kind.equals(last) & kind.equals(kind_before.value))):
-                route.value = self.end.value
-                self._write_route(first)
+                runs.value = self.end.value
+                self._write_runs(first)
             kind_before.value = kind.equals(last).select(kind, -1)
-            self._set(first, "pattern", route.value)
+            self._set(first, "pattern", runs.value)
         v.store(self.table, self.end.value)
 
     def _set(self, pixel: Value, name: str, value: Value) -> None:
@@ -147,7 +147,7 @@ class _Router:
         self.v.store(address, value.cast(dtype))
 
     def _list_kinds(self, box: list[tuple[Value, Value]]) -> None:
-        """The pixels of one kind fill a box. Until it is routed, a kind is its first position."""
+        """The pixels of one kind fill a box. Until it has runs, a kind is its first position."""
         v, zero = self.v, self.v.constant(0)
         if len(box) == len(self.axes):
             kind = zero
@@ -186,7 +186,7 @@ class _Router:
             output = slide.first_output + position * slide.output_step
             self._list_pixels(box[1:], kind, moved, row * outputs + output)
 
-    def _write_route(self, first: Value) -> None:
+    def _write_runs(self, first: Value) -> None:
         v, (height, tap_bytes, _) = self.v, self.tiling
         starts = [v.scratch(_MOST_HEIGHT * WORD) for _ in self.axes]
         with v.loop(0, height) as pixel:

@@ -11,7 +11,7 @@ from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.values import Value, fold_each
 from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.grid import Grid, cycles, even_share, per_task
-from relayq.kernels.cpu.isa import FLOAT, HALF
+from relayq.kernels.cpu.isa import FLOAT, SHORT
 from relayq.kernels.cpu.vector_math import VectorMath
 from relayq.runtime.views import View
 
@@ -23,7 +23,7 @@ class Limit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class HalvesCode:
+class Int16RowsCode:
     """Where a matrix has an odd size, the second half of its last words is 0."""
 
     pairs_rows: bool  # a word holds neighbours in a column, and not in a row
@@ -54,7 +54,7 @@ class HalvesCode:
                         v.store(target.at(piece.outer, row >> 1) + column * FLOAT, words, count)
                     else:
                         even = None if count is None else count + (count & 1)
-                        address = target.at(piece.outer, row) + column * HALF
+                        address = target.at(piece.outer, row) + column * SHORT
                         v.store(address, low.cast("int16"), even)
 
 
@@ -69,8 +69,8 @@ def _largest(v: Builder, rows: Sequence[Value], length: Value, ahead: Value) -> 
     return fold_each([top.value for top in tops], Value.maximum).view("float32")
 
 
-def halves_launches(
-    code: HalvesCode, source: View, words: View, scales: View, largest_code: int
+def int16_launches(
+    code: Int16RowsCode, source: View, words: View, scales: View, largest_code: int
 ) -> Iterator[Launch]:
     *shape, columns = source.shape
     for sizes, operands in arrange(shape, [source, words, scales], keep_rows=True):

@@ -11,7 +11,7 @@ UNROLL = 4
 Combine = Callable[[Value, Value], Value]
 
 
-def sweep(
+def vector_loop(
     v: Builder, start: Index, stop: Value, ragged: bool = True, unroll: int = UNROLL
 ) -> Iterator[tuple[Value, int, Value | None]]:
     """Runs its `for` body twice: in a loop over wide blocks, then in one over the rest.
@@ -44,9 +44,9 @@ def reduce_row(
     neutral: Value,
     combine: Combine,
 ) -> Value:
-    """Combine the vectors that `values` makes for each step of a sweep, lane by lane."""
+    """Combine the vectors that `values` makes for each step of the loop, lane by lane."""
     totals = [Variable(neutral.splat(v.isa.lanes)) for _ in range(UNROLL)]
-    for column, vectors, count in sweep(v, 0, length):
+    for column, vectors, count in vector_loop(v, 0, length):
         for total, x in zip(totals, values(column, vectors, count), strict=False):
             kept = x if count is None else v.first_lanes(count, v.isa.lanes).select(x, neutral)
             total.value = combine(total.value, kept)
