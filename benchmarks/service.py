@@ -25,8 +25,8 @@ from relayq.backend.memory import lives_of, most_bytes_alive
 from relayq.backend.targets import instruction_set
 from relayq.export.bundle.planning import plan
 from relayq.export.bundle.sizes import choose_sizes
+from relayq.host.limits import usable_cores
 from relayq.runtime.expressions import fixed_number
-from relayq.runtime.limits import usable_cores
 from relayq.runtime.program import Program, round_up
 
 _BURST_SECONDS = 0.4

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from relayq import ops
 from relayq.ir import Dim, Function, Node, dims, substitute, variable
+from relayq.ir.language import LOGITS
 from relayq.ir.types import symbols_in
-from relayq.runtime.language import LOGITS
 
 # The name of the output that alone is judged, where a function has it.
 DISTRIBUTION = "~distribution"

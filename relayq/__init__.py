@@ -7,9 +7,13 @@ model = relayq.build(relayq.quantize(mod, params, dataset))
 import importlib as _importlib
 import typing as _typing
 
-from relayq import construct, frontend
-from relayq.construct import *  # noqa: F403 - Relay's constructors: var, add, reshape, ...
+from relayq import errors, frontend
+from relayq.api.model import Model, build, create_executor
+from relayq.api.stream import Stream
 from relayq.errors import AccuracyWarning, Error, PerformanceWarning
+from relayq.frontend.relay import tensors as _tensors
+from relayq.frontend.relay.tensors import *  # noqa: F403 - var, add, reshape, ...
+from relayq.host.system import IMPORTING as _IMPORTING
 from relayq.ir import (
     Function,
     IRModule,
@@ -19,37 +23,34 @@ from relayq.ir import (
     parse,
     structural_equal,
 )
-from relayq.model import Model, build, create_executor
-from relayq.runtime.system import IMPORTING as _IMPORTING
 from relayq.storage import load, save
-from relayq.stream import Stream
 
 __version__ = "0.1.0"
 
 # A process that only loads and runs a model does not wait for the rest.
 _LATE_MODULES = ("analysis", "data", "export", "extend", "nn", "onnx_backend", "transform")
 _LATE_NAMES = {
-    "compare": "comparing",
-    "cut": "cutting",
+    "compare": "api.comparing",
+    "cut": "api.cutting",
     "current_qconfig": "passes.quantization.config",
     "qconfig": "passes.quantization.config",
     "Profile": "passes.quantization.profiling.profile",
     "load_profile": "passes.quantization.profiling.profile",
-    "accuracy": "quantization",
-    "profile": "quantization",
-    "quantize": "quantization",
+    "accuracy": "api.quantization",
+    "profile": "api.quantization",
+    "quantize": "api.quantization",
     "layers": "report.layers",
     "generate": "language",
     "Tokenizer": "language",
 }
 if _typing.TYPE_CHECKING:
     from relayq import analysis, data, export, extend, nn, onnx_backend, transform
-    from relayq.comparing import compare
-    from relayq.cutting import cut
+    from relayq.api.comparing import compare
+    from relayq.api.cutting import cut
+    from relayq.api.quantization import accuracy, profile, quantize
     from relayq.language import Tokenizer, generate
     from relayq.passes.quantization.config import current_qconfig, qconfig
     from relayq.passes.quantization.profiling.profile import Profile, load_profile
-    from relayq.quantization import accuracy, profile, quantize
     from relayq.report.layers import layers
 
 __all__ = [
@@ -73,6 +74,7 @@ __all__ = [
     "current_qconfig",
     "cut",
     "data",
+    "errors",
     "export",
     "extend",
     "frontend",
@@ -90,7 +92,7 @@ __all__ = [
     "structural_equal",
     "transform",
 ]
-__all__ += construct.__all__
+__all__ += _tensors.__all__
 
 
 def __getattr__(name: str) -> object:

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 
+__all__ = ["AccuracyWarning", "Error", "PerformanceWarning"]
+
 
 class Error(Exception):
     """Anything a user can get wrong. The message names the cause and what to do."""

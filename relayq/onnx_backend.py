@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from relayq.api.model import build
 from relayq.errors import Error
 from relayq.frontend.onnx import import_model
 from relayq.frontend.onnx.call import NeedsValues
 from relayq.frontend.onnx.fallback import RANDOM
 from relayq.frontend.onnx.loading import all_nodes
 from relayq.ir import Array, IRModule
-from relayq.model import build
 
 __all__ = [
     "Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device",

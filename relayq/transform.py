@@ -1,5 +1,6 @@
 """Every pass, as a callable from a module to a module."""
 
+from relayq.api.quantization import Annotate, Calibrate
 from relayq.passes.base import Sequential
 from relayq.passes.bind import BindParams
 from relayq.passes.lowering import (
@@ -20,7 +21,6 @@ from relayq.passes.simplification import (
     SimplifyExpr,
     SimplifyInference,
 )
-from relayq.quantization import Annotate, Calibrate
 from relayq.tuning.methods.standalone import CorrectBias, Equalize, RoundWeights, Smooth
 
 __all__ = [

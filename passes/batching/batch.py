@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from relayq.errors import Error
+from relayq.host.system import IMPORTING
 from relayq.ir import Dim, Function, Node, Symbolic, check_conditions, dims, specialize
 from relayq.passes.batching.indices import Place
 from relayq.passes.batching.many_samples import ManySamples
 from relayq.passes.batching.one_sample import OneSample
 from relayq.passes.batching.tracing import Mixed, first_mixed
-from relayq.runtime.system import IMPORTING
 
 
 class Batch(NamedTuple):

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
+import numbers
 import time
 from collections.abc import Hashable, Sequence
-from typing import Protocol, cast
+from typing import cast
 
 import numpy as np
 
+from relayq.backend.runnable import CUDA, REFERENCE, Runnable
 from relayq.backend.snapshots import Snapshot
+from relayq.errors import Error
+from relayq.host.limits import usable_cores
+from relayq.host.system import IMPORTING
 from relayq.ir import Array, Function
 from relayq.ops import interpret
 from relayq.runtime.abi import MAX_THREADS
 from relayq.runtime.executor import INTERPRETER, StepTime
-from relayq.runtime.limits import thread_count, usable_cores
-from relayq.runtime.system import IMPORTING
 
-__all__ = ["CUDA", "REFERENCE", "Runnable", "compile_function"]
-
-CUDA, REFERENCE = "cuda", "reference"
-
-
-class Runnable(Protocol):
-    """Gives fresh output arrays for input arrays. `times` collects the time of each step."""
-
-    def __call__(
-        self, arrays: Sequence[Array], *, times: list[StepTime] | None = None
-    ) -> list[Array]: ...
+__all__ = ["CUDA", "REFERENCE", "Runnable", "compile_function", "thread_count"]
 
 
 def compile_function(
@@ -45,6 +38,15 @@ def compile_function(
     with IMPORTING:
         from relayq.backend.building import build_function  # noqa: PLC0415 - it is slow to load
     return build_function(function, target, threads, snapshot)
+
+
+def thread_count(threads: object) -> int:
+    """The count that a user gave, checked."""
+    if isinstance(threads, bool) or not (
+        isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS
+    ):
+        raise Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)
 
 
 def _interpreted(function: Function) -> Runnable:

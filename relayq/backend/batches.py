@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relayq.backend import Runnable
+from relayq.backend.runnable import Runnable
 from relayq.ir import Array, TensorType
 from relayq.ir.lazy import cached_property
 from relayq.runtime.executor import StepTime

@@ -6,11 +6,11 @@ import functools
 
 import numpy as np
 
-from relayq.backend import CUDA, Runnable
 from relayq.backend.batches import Footprint, InParts
 from relayq.backend.checked import Checked, split_conditions
 from relayq.backend.compiled import Compiled, lower
 from relayq.backend.cpu import Cpu
+from relayq.backend.runnable import CUDA, Runnable
 from relayq.backend.snapshot_writer import write_snapshot
 from relayq.backend.snapshots import Snapshot
 from relayq.backend.targets import instruction_set

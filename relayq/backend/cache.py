@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host import system
 from relayq.ir import Array
-from relayq.runtime import system
 from relayq.runtime.program import aligned_bytes
 
 DEFAULT_LIMIT_MB = 128

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from relayq.backend import Runnable
 from relayq.backend.facts import holds
+from relayq.backend.runnable import Runnable
 from relayq.ir import Array, Condition, Function, TensorType, check_conditions
 from relayq.ir.types import symbols_in
 from relayq.runtime.executor import StepTime

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from relayq.backend.device import Abilities, Device, Plan
-from relayq.backend.schedule import Scheduler, bodies_of, runs_natively
+from relayq.backend.schedule import Scheduler, control_bodies, runs_natively
 from relayq.backend.stages import Stage, split
 from relayq.ir import (
     Array,
@@ -66,7 +66,9 @@ def lower(function: Function, device: Abilities) -> Function:
 
     def with_bodies_lowered(old: Node, inputs: Sequence[Node]) -> Node:
         node = old.with_inputs(inputs)
-        return map_functions(node, lambda body: lower(body, device)) if bodies_of(node) else node
+        return (
+            map_functions(node, lambda body: lower(body, device)) if control_bodies(node) else node
+        )
 
     return transform(Sequential(passes)(IRModule.from_expr(function)).main, with_bodies_lowered)
 
@@ -107,7 +109,7 @@ class Compiled:
             for node in stage.function.nodes:
                 if not stage.is_native:
                     warm_up(node)
-                    self._bodies |= {x: Compiled(x, device, known) for x in bodies_of(node)}
+                    self._bodies |= {x: Compiled(x, device, known) for x in control_bodies(node)}
                 known += [name for name in named_sizes([node.type]) if name not in known]
         self._whole = self.native.get(function)
         self.is_native = self._whole is not None

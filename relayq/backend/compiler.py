@@ -37,7 +37,7 @@ def compile_module(code: Code, isa: Isa, symbol: str, triple: str) -> str:
     return re.sub(r"(?m)^(define .*) \{$", rf"\1 {attributes} {{", text)
 
 
-class Compiled(NamedTuple):
+class ObjectCode(NamedTuple):
     object: bytes
     code_bytes: int
     assembly: str = ""
@@ -46,7 +46,7 @@ class Compiled(NamedTuple):
 
 def compile_linked(
     text: str, others: Iterable[str], triple: str, features: Sequence[str], exported: Container[str]
-) -> Compiled:
+) -> ObjectCode:
     """One object. What is not `exported` is local, so that it clashes with no other object's."""
     machine = _machine(triple, features, "static" if triple.startswith("wasm") else "pic")
     module = _optimize(llvm.parse_assembly(text), machine)
@@ -57,10 +57,10 @@ def compile_linked(
             function.linkage = "internal"
     image = bytes(machine.emit_object(module))
     sections = llvm.ObjectFileRef.from_data(image).sections()
-    return Compiled(image, sum(section.size() for section in sections if section.is_text()))
+    return ObjectCode(image, sum(section.size() for section in sections if section.is_text()))
 
 
-def compile_for_core(text: str, triple: str, features: Sequence[str]) -> Compiled:
+def compile_for_core(text: str, triple: str, features: Sequence[str]) -> ObjectCode:
     """For a microcontroller, whose code lies at a fixed address."""
     machine = _machine(triple, features, "static")
     module = _optimize(llvm.parse_assembly(text), machine)
@@ -74,7 +74,7 @@ def compile_for_core(text: str, triple: str, features: Sequence[str]) -> Compile
         sum(size for name, size in sizes if name.startswith(kinds))
         for kinds in (b".text", (b".text", b".rodata", b".ARM.exidx"))
     )
-    return Compiled(image, code, assembly, flash)
+    return ObjectCode(image, code, assembly, flash)
 
 
 def target_machine(isa: Isa) -> Any:

@@ -30,7 +30,7 @@ class _Slot(NamedTuple):
     def of(planner: Planner, kind: TensorType, *, is_open: bool = False) -> _Slot:
         if not is_open and planner.facts.knows(kind):
             return _Slot(kind, planner.allocate(kind.shape, kind.dtype).buffer, False)
-        return _Slot(kind, Buffer(Storage.ARENA, 0, planner.draft.new_arena()), True)
+        return _Slot(kind, Buffer(Storage.ARENA, 0, planner.builder.new_arena()), True)
 
     def view(self, shape: Shape | None = None) -> View:
         itemsize = np.dtype(self.kind.dtype).itemsize

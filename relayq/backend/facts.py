@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.errors import Error, listed
+from relayq.host.limits import require_memory, usable_memory
 from relayq.ir import (
     ITEM,
     Condition,
@@ -28,7 +29,6 @@ from relayq.ir.types import sizes_in, symbols_in
 from relayq.ops.fusion import fused, fused_quantize_rows
 from relayq.runtime import expressions
 from relayq.runtime.expressions import Number
-from relayq.runtime.limits import require_memory, usable_memory
 from relayq.runtime.program import Block, Guard, MemoryLimit, no_more_to_say
 from relayq.runtime.views import View
 

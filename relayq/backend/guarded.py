@@ -12,11 +12,11 @@ from relayq.backend.snapshots import source_of
 from relayq.errors import PerformanceWarning, warn
 from relayq.ir import Array, Function, IRModule, const
 from relayq.ir.function import FALLBACK, STATE
+from relayq.ir.language import language_of
 from relayq.passes.batching import find_batch
 from relayq.passes.quantization.bounds import Bounds, bounds_of, with_range_check
 from relayq.runtime.executor import StepTime
 from relayq.runtime.growing import Growing
-from relayq.runtime.language import language_of
 
 
 def compile_module(mod: IRModule, target: str, threads: int | None) -> Runnable:

@@ -36,7 +36,7 @@ from relayq.runtime.program import (
 from relayq.runtime.views import View
 
 if TYPE_CHECKING:
-    from relayq.backend.schedule import Draft
+    from relayq.backend.schedule import ProgramBuilder
 
 _SIZES = (ops.sizes, dynamic.WAITING[ops.sizes])
 # Operators that count, from a size or up to one.
@@ -50,11 +50,13 @@ class Planner:
     its own.
     """
 
-    def __init__(self, draft: Draft, facts: Facts, block: Block, arena: int | None = None) -> None:
-        self.draft = draft
+    def __init__(
+        self, builder: ProgramBuilder, facts: Facts, block: Block, arena: int | None = None
+    ) -> None:
+        self.builder = builder
         self.facts = facts
         self.block = block
-        self._device = draft.scheduler.device
+        self._device = builder.scheduler.device
         self._arena = arena
         self._views: dict[Node, Any] = {}
         self._made: dict[Hashable, Any] = {}  # copies and tables, which layers share
@@ -63,7 +65,7 @@ class Planner:
         self, function: Function, inputs: Sequence[View], targets: Sequence[View | None] = ()
     ) -> list[View]:
         """The outputs. Each is written straight to its target, where that spares a copy."""
-        facts, scheduler = self.facts, self.draft.scheduler
+        facts, scheduler = self.facts, self.builder.scheduler
         self._views.update(zip(function.params, inputs, strict=True))
         wanted = [(x, view) for x, view in zip(function.outputs, targets, strict=False) if view]
         nodes = [x for x in function.nodes[len(inputs) :] if x in scheduler.computed]
@@ -83,10 +85,10 @@ class Planner:
     def inside(self, block: Block) -> Iterator[Planner]:
         """The planner of a branch or a loop's body."""
         with failing_when_run(block):
-            yield Planner(self.draft, self.facts.inside(), block)
+            yield Planner(self.builder, self.facts.inside(), block)
 
     def view(self, node: Node) -> View:
-        view = self._views.get(node) or self.draft.scheduler.constant(node)
+        view = self._views.get(node) or self.builder.scheduler.constant(node)
         return self.facts.view(view)
 
     def allocate(self, shape: Shape, dtype: str) -> View:
@@ -103,7 +105,7 @@ class Planner:
             size: Dim = self.facts.spelled(source.attrs["values"][index])
             return size
         view = self.view(node)
-        if node not in self.draft.scheduler.computed:
+        if node not in self.builder.scheduler.computed:
             return int(view.buffer.data.flat[index])
         flat = view.reshape([dims.product(view.shape)])
         stride = flat.strides[0] if flat else view.itemsize
@@ -123,7 +125,7 @@ class Planner:
             self.block.append(Assign(values))
         facts.known.update(values)
         for name, size in values.items():
-            if isinstance(size, int) or size.name in self.draft.sizes:  # no loop changes these
+            if isinstance(size, int) or size.name in self.builder.sizes:  # no loop changes these
                 facts.equate(dims.symbol(name), size)
 
     def dense_copy(self, node: Node, view: View) -> View:
@@ -170,7 +172,7 @@ class Planner:
             return item
         if node.op in CONTROL:
             return CONTROL[node.op](self, node)
-        kernel = self.draft.scheduler.kernels.get(node)
+        kernel = self.builder.scheduler.kernels.get(node)
         if kernel and kernel.most_results is not None:
             return self._search(node, kernel, kernel.most_results)
         self.facts.require_values((node.type, *node.attrs.values()))
@@ -276,7 +278,7 @@ class Planner:
 
     def _scratch(self, nbytes: Size) -> Address:
         if self._arena is None:
-            self._arena = self.draft.new_arena(self.block)
+            self._arena = self.builder.new_arena(self.block)
         return Address(Buffer(Storage.ARENA, nbytes, self._arena))
 
     def _attrs(self, node: Node) -> Mapping[str, Any]:

@@ -35,12 +35,15 @@ def runs_natively(node: Node, device: Device, fixed: Set[str] = frozenset()) -> 
     if node.op is ITEM:
         return runs_natively(node.inputs[0], device, fixed)
     if node.op in CONTROL:
-        inner = (x for body in bodies_of(node) for x in work_of(body, fixed) if x.op is not ITEM)
+        inner = (
+            x for body in control_bodies(node) for x in work_of(body, fixed) if x.op is not ITEM
+        )
         return device.has_control and all(runs_natively(x, device, fixed) for x in inner)
     return node.op in (*VIEWS, *JOINS, *COUNTS) or device.kernel_for(node) is not None
 
 
-def bodies_of(node: Node) -> list[Function]:
+def control_bodies(node: Node) -> list[Function]:
+    """Of a branch or a loop. A fused node's body is part of its kernel."""
     attrs = node.attrs.values() if node.op in CONTROL else ()
     return [attr for attr in attrs if isinstance(attr, Function)]
 
@@ -87,7 +90,7 @@ class Scheduler:
                         self._constants[x] = pool.add(x.value)
                     paging.release(x.value)
             self.computed.add(node)
-            for body in bodies_of(node):
+            for body in control_bodies(node):
                 self._choose_kernels(body, pool)
         self.computed.update(function.params)
 
@@ -116,10 +119,10 @@ class Scheduler:
         self, extensions: Mapping[int, int] | None = None, typical: Mapping[str, int] | None = None
     ) -> Program:
         """`typical` are the sizes at which the arena should waste least."""
-        return Draft(self, extensions or {}).program(typical or {})
+        return ProgramBuilder(self, extensions or {}).program(typical or {})
 
 
-class Draft:
+class ProgramBuilder:
     """A program while it is planned."""
 
     def __init__(self, scheduler: Scheduler, extensions: Mapping[int, int]) -> None:

@@ -15,12 +15,12 @@ import numpy as np
 
 from relayq import ops  # noqa: F401 - which defines the operators
 from relayq.backend import cache, sources
+from relayq.host.limits import usable_memory
 from relayq.ir import Array, Function, attr_key
 from relayq.ir.node import operators
 from relayq.runtime import loader
 from relayq.runtime.executor import Executor, Linked, StepTime, for_kernels
 from relayq.runtime.features import host_features
-from relayq.runtime.limits import usable_memory
 from relayq.runtime.table import Table
 
 # What a user's operator means is in no file that a key could cover.

@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 _GENERATORS = [_PACKAGE / "ir", _PACKAGE / "ops", *map(Path, [*common.__path__, *cpu.__path__])]
 _BUILDERS = [
     _PACKAGE / "backend",
+    _PACKAGE / "host",
     _PACKAGE / "runtime",
     _PACKAGE / "storage",
     Path(passes.__path__[0]),

@@ -1,6 +1,6 @@
 """What a target's name means on this machine."""
 
-from relayq.backend import CUDA, REFERENCE
+from relayq.backend.runnable import CUDA, REFERENCE
 from relayq.errors import Error, suggest
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
 from relayq.runtime.features import host_features

@@ -10,8 +10,8 @@ import numpy as np
 from relayq import data
 from relayq.cli import values
 from relayq.errors import Error
+from relayq.host.files import quoted
 from relayq.ir import Array, Shape
-from relayq.runtime.files import quoted
 
 _DEFAULT_COUNT = 5
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host.files import PathLike, as_path, open_input, quoted
 from relayq.ir import Array
-from relayq.runtime.files import PathLike, as_path, open_input, quoted
 
 SIGNATURE = "Written by relayq"
 # A .npy file has no room for a name, but its header may end in any number of spaces. NumPy

@@ -18,12 +18,12 @@ from relayq.data.preprocessing import (
 )
 from relayq.data.processor_config import config_beside
 from relayq.errors import Error, suggest
+from relayq.host.files import read_text
 from relayq.ir import IRModule
+from relayq.ir.language import language_of, takes_only_text
 from relayq.language import Tokenizer
 from relayq.language.passages import Feed, from_text
 from relayq.passes.quantization.preparations import preparations_of
-from relayq.runtime.files import read_text
-from relayq.runtime.language import language_of, takes_only_text
 
 _IMAGE_OPTIONS = [field.name for field in dataclasses.fields(ImageOptions)]
 

@@ -12,10 +12,10 @@ import relayq
 from relayq.cli import values
 from relayq.errors import Error
 from relayq.frontend.mxnet.sources import checkpoints_beside
+from relayq.host import file_kinds
+from relayq.host.files import as_path, quoted
 from relayq.ir import Array, IRModule, specialize
 from relayq.passes.bind import BindParams, BorrowParams
-from relayq.runtime import kinds
-from relayq.runtime.files import as_path, quoted
 from relayq.runtime.paging import paged
 from relayq.runtime.shapes import given_sizes
 from relayq.runtime.state import with_state
@@ -23,12 +23,12 @@ from relayq.runtime.state import with_state
 Shapes = dict[str | None, tuple[int, ...]]  # None stands for the only input
 
 _KIND_OF_SUFFIX = {
-    ".json": kinds.MXNET,
-    ".onnx": kinds.ONNX,
-    ".params": kinds.MXNET,
-    ".pt2": kinds.PT2,
-    ".rq": kinds.RELAYQ,
-    ".tflite": kinds.TFLITE,
+    ".json": file_kinds.MXNET,
+    ".onnx": file_kinds.ONNX,
+    ".params": file_kinds.MXNET,
+    ".pt2": file_kinds.PT2,
+    ".rq": file_kinds.RELAYQ,
+    ".tflite": file_kinds.TFLITE,
 }
 
 
@@ -114,19 +114,21 @@ def read(
 ) -> IRModule:
     path, shapes = as_path(name), shapes or {}
     kind = _kind_to_read(name)
-    if kind is kinds.MXNET:
+    if kind is file_kinds.MXNET:
         mod, params = _from_mxnet(path, weights, shapes)
         return BindParams(params)(mod)
     if weights is not None:
         raise Error(f"--params is for MXNet models; {quoted(path)} holds its own weights")
-    if kind is kinds.RELAYQ:
+    if kind is file_kinds.RELAYQ:
         return _with_shapes(relayq.load(path), shapes)
-    if kind is kinds.TRANSFORMERS:
+    if kind is file_kinds.TRANSFORMERS:
         mod, params = relayq.frontend.from_transformers(name)
-    elif kind is kinds.PT2:
+    elif kind is file_kinds.PT2:
         mod, params = relayq.frontend.from_pytorch(path, allow_code=allow_code)
     else:
-        load = relayq.frontend.from_tflite if kind is kinds.TFLITE else relayq.frontend.from_onnx
+        load = (
+            relayq.frontend.from_tflite if kind is file_kinds.TFLITE else relayq.frontend.from_onnx
+        )
         named = {} if None in shapes else {str(name): shape for name, shape in shapes.items()}
         mod, params = load(path, named or None)
         shapes = {} if named else shapes
@@ -135,16 +137,16 @@ def read(
     return _with_shapes(BorrowParams(params)(mod), shapes)
 
 
-def _kind_to_read(name: str) -> kinds.Kind:
+def _kind_to_read(name: str) -> file_kinds.Kind:
     """By its contents, else by its name. The reader of ONNX says what any other file is."""
-    if found := kinds.kind_of(name, by_name=False):
+    if found := file_kinds.kind_of(name, by_name=False):
         return found
     if named := _KIND_OF_SUFFIX.get(Path(name).suffix.lower()):
         return named
     # OWNER/MODEL, unless it is a file's name mistyped.
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
-    is_path = os.path.isdir(os.path.dirname(name)) or kinds.kind_of_suffix(name)
-    return kinds.TRANSFORMERS if is_hub_name and not is_path else kinds.ONNX
+    is_path = os.path.isdir(os.path.dirname(name)) or file_kinds.kind_of_suffix(name)
+    return file_kinds.TRANSFORMERS if is_hub_name and not is_path else file_kinds.ONNX
 
 
 def _from_mxnet(

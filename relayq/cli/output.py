@@ -14,9 +14,9 @@ import numpy as np
 import relayq
 from relayq.cli.destinations import SIGNATURE
 from relayq.errors import Error
+from relayq.host.files import atomic_write, quoted
 from relayq.ir import IRModule
 from relayq.report.text import printable
-from relayq.runtime.files import atomic_write, quoted
 
 Writer = Callable[[IRModule, str], None]
 

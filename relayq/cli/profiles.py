@@ -12,10 +12,10 @@ import relayq
 from relayq.cli import values
 from relayq.data import Dataset
 from relayq.errors import Error
+from relayq.host.files import PathLike
 from relayq.ir import IRModule
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.profiling.profile_file import samples_path
-from relayq.runtime.files import PathLike
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

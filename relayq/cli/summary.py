@@ -7,9 +7,9 @@ from typing import Any
 
 import relayq
 from relayq import ops
+from relayq.api.model import TensorInfo
 from relayq.cli.output import Result
 from relayq.ir import IRModule
-from relayq.model import TensorInfo
 from relayq.report.layers import LayerRow
 from relayq.report.text import noted_table, printable, scale_text, table
 from relayq.report.verdict import Verdict

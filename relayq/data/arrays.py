@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq.errors import Error, suggest
+from relayq.host.files import open_input, quoted
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Shape, dims
-from relayq.runtime.files import open_input, quoted
-from relayq.runtime.limits import require_memory
 
 
 class Stored(NamedTuple):

@@ -17,14 +17,14 @@ from relayq.data.processor_config import read_config
 from relayq.data.samples import File, Sample, SampleFinder
 from relayq.data.sources import find_files, is_array_file
 from relayq.errors import Error, listed, suggest
+from relayq.host.files import PathLike, as_path
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module
 from relayq.passes import batching
 from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BorrowParams
 from relayq.passes.quantization.preparations import Preparation, preparations_of
 from relayq.passes.quantization.profiling.dataset import Batch
-from relayq.runtime.files import PathLike, as_path
-from relayq.runtime.limits import require_memory
 from relayq.runtime.state import State, pairs_of
 
 Source: TypeAlias = PathLike | Sequence[PathLike]

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from relayq.errors import Error
-from relayq.runtime.files import PathLike, as_path, quoted, read_text
+from relayq.host.files import PathLike, as_path, quoted, read_text
 
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 # Joined files leave byte-order marks inside, DOS ends with Ctrl-Z, and web pages add zero widths.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from relayq.data.lines import numbered_lines, unquoted
 from relayq.errors import Error
-from relayq.runtime.files import quoted
+from relayq.host.files import quoted
 
 _SEPARATORS = "\t;|,"
 

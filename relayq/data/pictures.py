@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host.files import PathLike, open_input, quoted
 from relayq.ir import Array
-from relayq.runtime.files import PathLike, open_input, quoted
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -13,8 +13,8 @@ import numpy as np
 from relayq.data.lines import read_json
 from relayq.data.preprocessing import ImageOptions, ProcessorOptions
 from relayq.errors import Error
+from relayq.host.files import PathLike, as_path, quoted
 from relayq.ir.types import require
-from relayq.runtime.files import PathLike, as_path, quoted
 
 _NAME = "preprocessor_config.json"
 _STEPS = ("do_resize", "do_center_crop", "do_rescale", "do_normalize")

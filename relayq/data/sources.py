@@ -10,7 +10,7 @@ from pathlib import Path
 
 from relayq.data.lists import read_list
 from relayq.errors import Error
-from relayq.runtime.files import PathLike, as_path, quoted
+from relayq.host.files import PathLike, as_path, quoted
 
 PICTURE_SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",

@@ -7,11 +7,11 @@ import textwrap
 from collections import deque
 from collections.abc import Iterator
 
+from relayq.host.files import PathLike, atomic_write
 from relayq.ir import ITEM, VAR, Function, IRModule, Node, TensorType, require_module
 from relayq.ops import qnn
 from relayq.passes.quantization.meanings import Meaning, meanings, module_meanings
 from relayq.report.text import printable, scale_text
-from relayq.runtime.files import PathLike, atomic_write
 
 # Blue and orange stay apart for every common kind of colour blindness.
 _INTEGER, _FLOAT, _CONVERSION, _OTHER = "#bcd9f2", "#fdd9a8", "#e0d0f0", "#eeeeee"

@@ -10,8 +10,8 @@ from relayq.frontend.mxnet import from_mxnet
 from relayq.frontend.pytorch import from_pytorch
 from relayq.frontend.tflite import from_tflite
 from relayq.frontend.transformers import from_transformers
+from relayq.host import file_kinds
 from relayq.ir import Array, IRModule
-from relayq.runtime import kinds
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -32,5 +32,5 @@ def from_onnx(
     """
     from relayq.frontend.onnx import import_model  # noqa: PLC0415 - `onnx` is slow to load
 
-    with kinds.expecting(kinds.ONNX, model):
+    with file_kinds.expecting(file_kinds.ONNX, model):
         return import_model(model, shape, expose_state=expose_state)

@@ -225,16 +225,7 @@ def substitute(dim: Dim, sizes: Sizes) -> Dim:
         return dim
     if dim.name is not None:
         return sizes.get(dim.name, dim)
-
-    def value(factor: _Factor) -> Dim:
-        if factor.operands:
-            return FUNCTIONS[factor.name](*(substitute(d, sizes) for d in factor.operands))
-        return sizes[factor.name] if factor.name in sizes else symbol(factor.name)
-
-    total: Dim = 0
-    for monomial, coefficient in dim.terms.items():
-        total = total + coefficient * product(map(value, monomial))
-    return total
+    return _with_factors(dim, lambda factor: None if factor.operands else sizes.get(factor.name))
 
 
 def divisors(dim: Dim) -> list[Symbolic]:
@@ -267,13 +258,18 @@ def replace(dim: Dim, old: Symbolic, new: Dim) -> Dim:
     """With `new` for the factor `old`, at any depth."""
     if isinstance(dim, int) or old.text not in dim.text:
         return dim
+    return _with_factors(dim, lambda factor: new if factor.text == old.text else None)
 
+
+def _with_factors(dim: Dim, replacement: Callable[[_Factor], Dim | None]) -> Dim:
     def value(factor: _Factor) -> Dim:
-        if factor.operands and factor.text != old.text:
-            return FUNCTIONS[factor.name](*(replace(d, old, new) for d in factor.operands))
-        return new if factor.text == old.text else symbol(factor.name)
+        if (new := replacement(factor)) is not None:
+            return new
+        if factor.operands:
+            return FUNCTIONS[factor.name](*(_with_factors(d, replacement) for d in factor.operands))
+        return symbol(factor.name)
 
-    return sum(n * product(map(value, monomial)) for monomial, n in dim.terms.items())
+    return sum(n * product(map(value, monomial)) for monomial, n in _terms(dim).items())
 
 
 def _is_dim(value: object) -> bool:

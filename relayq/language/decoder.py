@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from relayq.api.model import Model
 from relayq.backend import compile_function
 from relayq.backend.guarded import warn_of_range
 from relayq.ir import Array, IRModule
 from relayq.ir.function import FALLBACK, STATE
-from relayq.model import Model
+from relayq.ir.language import LOGITS, Language, encoder_inputs
 from relayq.passes.decoding import hoist, with_last_logits
 from relayq.passes.quantization.bounds import bounds_of, with_range_check
 from relayq.passes.simplification import Simplify
 from relayq.runtime.feeds import Signature
-from relayq.runtime.language import LOGITS, Language, encoder_inputs
 
 # A prompt is read in parts, because a mask grows with the square of its length.
 _PART_TOKENS = 512

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from relayq.api.model import Model
 from relayq.errors import Error, listed
 from relayq.ir import Array
+from relayq.ir.language import encoder_inputs, language_of, words_of
 from relayq.language.decoder import Decoder, Reader
 from relayq.language.sampling import Sampler, apply_rules, require_count
-from relayq.model import Model
-from relayq.runtime.language import encoder_inputs, language_of, words_of
 
 _decoders: weakref.WeakKeyDictionary[Model, Decoder] = weakref.WeakKeyDictionary()
 

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from relayq.errors import Error
 from relayq.ir import Array, IRModule
+from relayq.ir.language import TEXT, Language, encoder_inputs, words_of
 from relayq.language.decoder import Decoder, Reader
 from relayq.language.sampling import Sampler, apply_rules
-from relayq.runtime.language import TEXT, Language, encoder_inputs, words_of
 
 _PASSAGES, _TOKENS = 16, 256
 _ANSWER_TOKENS = 64  # of an encoder-decoder

@@ -11,7 +11,7 @@ import numpy as np
 
 from relayq.errors import Error
 from relayq.ir import Array
-from relayq.runtime.language import Language
+from relayq.ir.language import Language
 
 
 def require_count(name: str, value: object, least: int) -> None:

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from relayq.api.model import Model
 from relayq.errors import Error, require_extra
 from relayq.ir import IRModule, require_module
-from relayq.model import Model
-from relayq.runtime.language import VOCABULARY, Vocabulary
+from relayq.ir.language import VOCABULARY, Vocabulary
 
 MAX_TOKENIZER_BYTES = 128 << 20
 

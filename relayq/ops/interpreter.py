@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Function, Node, Symbolic, TensorType, check_conditions, dims
 from relayq.ir.rewriting import specialize_attr
-from relayq.runtime.limits import require_memory
 from relayq.runtime.shapes import KnownSizes, bind_sizes
 
 Value: TypeAlias = Array | tuple[Array, ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from relayq.host.files import PathLike, atomic_write
 from relayq.report import page
 from relayq.report.errors import (
     LAYER_HEADING,
@@ -14,7 +15,6 @@ from relayq.report.errors import (
 )
 from relayq.report.text import noted_table, printable, table
 from relayq.report.verdict import SHOWN, Verdict
-from relayq.runtime.files import PathLike, atomic_write
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from relayq.ir import IRModule
+from relayq.ir.language import LOGITS, language_of
 from relayq.ops.formats import FORMATS
 from relayq.passes.decoding import kl_divergence
 from relayq.passes.quantization.attributes import ACCURACY
 from relayq.passes.quantization.layers import nested_nodes
 from relayq.report.errors import LayerError, OutputError, decibel_text, share_text
 from relayq.report.layers import LayerRow
-from relayq.runtime.language import LOGITS, language_of
 
 SHOWN = 3
 _PRECISIONS = list(dict.fromkeys(each.precision for each in FORMATS.values()))

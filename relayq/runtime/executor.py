@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host.limits import require_memory, usable_memory
 from relayq.ir import Array
 from relayq.runtime import abi
 from relayq.runtime.abi import FrameField
 from relayq.runtime.device_arrays import DeviceArray
 from relayq.runtime.expressions import Values, evaluate
 from relayq.runtime.growing import Growing
-from relayq.runtime.limits import require_memory, usable_memory
 from relayq.runtime.program import Buffer, Guard, Storage, aligned_bytes, capacity_of
 from relayq.runtime.shapes import KnownSizes, ShapeBinder
 from relayq.runtime.table import Place, Register, Shortage, Table, weights_region

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from typing import NamedTuple
 
-from relayq.runtime import system, windows
+from relayq.host import system, windows
 
 EAX, EBX, ECX, EDX = range(4)
 # Where `cpuid` reports a feature: the leaf, the subleaf, the register and the bit.

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import Error, listed, suggest
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Function, Node, Shape, Symbolic
 from relayq.runtime.device_arrays import DeviceArray
-from relayq.runtime.limits import require_memory
 from relayq.runtime.shapes import ShapeBinder, fits
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from relayq.host.limits import require_memory
 from relayq.ir import Array
-from relayq.runtime.limits import require_memory
 
 _LEAST_CAPACITY = 16
 

@@ -9,7 +9,8 @@ import struct
 from typing import Any
 
 from relayq.errors import Error
-from relayq.runtime import elf, system
+from relayq.host import system
+from relayq.runtime import elf
 from relayq.runtime.program import round_up
 
 _RELATIVE = {2, 4}  # R_X86_64_PC32 and R_X86_64_PLT32

@@ -14,8 +14,8 @@ from typing import IO
 
 import numpy as np
 
+from relayq.host import system
 from relayq.ir import Array
-from relayq.runtime import system
 from relayq.runtime.program import round_up
 
 LEAST_BYTES = 64 << 20

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relayq.errors import Error, listed, suggest
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Dim, Function, IRModule, Node, Symbolic, dims, fixed
 from relayq.ir.function import STATE
 from relayq.runtime.feeds import Signature
 from relayq.runtime.growing import Growing
-from relayq.runtime.limits import require_memory
 
 
 class Pair(NamedTuple):

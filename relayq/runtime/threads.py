@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from relayq.runtime import system
+from relayq.host import system
 from relayq.runtime.abi import LINE_WORDS, MAX_THREADS, WORD, PoolField
 from relayq.runtime.program import aligned_bytes
 

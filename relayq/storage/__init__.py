@@ -8,13 +8,14 @@ import shutil
 
 from relayq.backend.snapshots import note_file
 from relayq.errors import Error
+from relayq.host import file_kinds
+from relayq.host.files import PathLike, atomic_write, open_input, quoted, read_all
+from relayq.host.limits import require_memory
+from relayq.host.system import IMPORTING
 from relayq.ir import IRModule, require_module, verify
 from relayq.ir.parser import parse_with_arrays
 from relayq.ir.printer import text_and_arrays
-from relayq.runtime import kinds, paging
-from relayq.runtime.files import PathLike, atomic_write, open_input, quoted, read_all
-from relayq.runtime.limits import require_memory
-from relayq.runtime.system import IMPORTING
+from relayq.runtime import paging
 from relayq.storage import container, parsed
 from relayq.storage.checks import require_storable
 
@@ -33,7 +34,7 @@ def save(mod: IRModule, path: PathLike) -> None:
 
 def load(path: PathLike) -> IRModule:
     """Read what `save` wrote. Nothing in the file is executed."""
-    with kinds.expecting(kinds.RELAYQ, path):
+    with file_kinds.expecting(file_kinds.RELAYQ, path):
         contents = _contents(path)
         try:
             mod = _migrated(*_read(contents))

@@ -15,6 +15,7 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, IRModule, Node, verify
 from relayq.ir.attributes import declared, require_kinds
 from relayq.ir.function import FALLBACK, STATE
+from relayq.ir.language import LANGUAGE, VOCABULARY, Language, Vocabulary
 from relayq.ir.types import require
 from relayq.ops.fallback import reference
 from relayq.ops.formats import FORMATS
@@ -31,7 +32,6 @@ from relayq.passes.quantization.attributes import (
 )
 from relayq.passes.quantization.bounds import bounds_of
 from relayq.passes.quantization.preparations import LAYOUTS, Preparation, preparations_of
-from relayq.runtime.language import LANGUAGE, VOCABULARY, Language, Vocabulary
 from relayq.runtime.state import pairs_of
 
 

@@ -2,12 +2,12 @@
 
 from relayq import ops
 from relayq.ir import Function, Node, Symbolic, TensorType, walk
+from relayq.ir.language import LOGITS
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.decoding import DISTRIBUTION
 from relayq.passes.quantization import markers
 from relayq.passes.quantization.layers import bodies, is_layer, nested_nodes
 from relayq.passes.quantization.traits import is_elementwise
-from relayq.runtime.language import LOGITS
 
 _STEPS = (ops.rint, ops.floor, ops.ceil)
 

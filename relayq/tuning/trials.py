@@ -8,6 +8,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import IRModule, Node
+from relayq.ir.language import language_of
 from relayq.ops.formats import Format
 from relayq.passes.quantization.attributes import SIZES
 from relayq.passes.quantization.config import QConfig
@@ -16,7 +17,6 @@ from relayq.passes.quantization.layers import choice_name, is_layer, nested_node
 from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.sharing import sharing_weights
 from relayq.passes.quantization.recipe import Recipe
-from relayq.runtime.language import language_of
 from relayq.tuning.building import Builder
 from relayq.tuning.checking import Checker
 from relayq.tuning.evidence import weigh

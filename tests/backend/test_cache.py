@@ -171,9 +171,9 @@ print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("relayq
     imported = {(REPOSITORY / line).resolve() for line in run_python("-c", listing).splitlines()}
     covered = {Path(path).resolve() for path in sources.generator_sources()}
     left_out = {path.relative_to(REPOSITORY).as_posix() for path in imported - covered}
-    plumbing = "__init__", "limits", "paging", "shapes", "system", "windows"
-    runtime = (f"runtime/{name}" for name in plumbing)
-    emit_nothing = {f"relayq/{name}.py" for name in ("errors", "kernels/__init__", *runtime)}
+    runtime = [f"runtime/{name}" for name in ("__init__", "paging", "shapes")]
+    host = [f"host/{name}" for name in ("__init__", "limits", "system", "windows")]
+    emit_nothing = {f"relayq/{name}.py" for name in ("errors", "kernels/__init__", *runtime, *host)}
     assert left_out == emit_nothing
     assert Path(numba._version.__file__).resolve() in covered
 

@@ -6,8 +6,9 @@ import pytest
 
 from relayq import Error
 from relayq.backend.compiler import compile_linked, triple_of
+from relayq.host import system
 from relayq.kernels.cpu.isa import Isa
-from relayq.runtime import features, loader, system
+from relayq.runtime import features, loader
 
 IS_LINKED_HERE = system.architecture() == "x86_64" and not system.IS_MACOS
 

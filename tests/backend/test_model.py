@@ -164,8 +164,8 @@ def test_the_profile_names_each_step_and_counts_its_work():
 
 
 def test_an_operator_with_no_kernel_runs_between_kernels_and_warns(monkeypatch):
-    monkeypatch.setattr("relayq.model._SLOW_SECONDS", 0)
-    monkeypatch.setattr("relayq.model._SLOW_SHARE", 0)
+    monkeypatch.setattr("relayq.api.model._SLOW_SECONDS", 0)
+    monkeypatch.setattr("relayq.api.model._SLOW_SHARE", 0)
     x = var("x", ("n", 3))
     model = relayq.build(module_of(uncompiled(x + 1, axes=(1,)).replace(name="p") * x))
     with pytest.warns(relayq.PerformanceWarning, match="test.slow p"):

@@ -16,9 +16,10 @@ import pytest
 import relayq
 from relayq import ops
 from relayq.backend import building, compiler, cpu, targets
+from relayq.host import system, windows
 from relayq.kernels.cpu.isa import Isa, Neon, NeonDot, NeonI8mm
 from relayq.ops import qnn
-from relayq.runtime import elf, features, system, windows
+from relayq.runtime import elf, features
 from support.kernels import module_of, rescaled, var, weights_for
 
 MACOS, WINDOWS = "arm64-apple-darwin24.1.0", "x86_64-pc-windows-msvc"

@@ -10,7 +10,7 @@ import pytest
 
 import relayq
 from relayq.backend import batches, building, cache, sources
-from relayq.runtime import system
+from relayq.host import system
 from relayq.storage import parsed
 from support import REPOSITORY
 from support.files import digits_data, quantized_digits

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import relayq
-from relayq.runtime import limits
-from relayq.runtime.files import atomic_write, read_bytes
+from relayq.host import limits
+from relayq.host.files import atomic_write, read_bytes
 from support import REPOSITORY
 from support.systems import on_posix
 
@@ -47,7 +47,7 @@ def test_a_private_file_is_so_whatever_it_replaces(tmp_path):
 @on_posix
 def test_the_next_write_removes_what_a_killed_one_left_but_not_a_running_one(tmp_path):
     dying = (
-        "import os, sys; from relayq.runtime.files import atomic_write\n"
+        "import os, sys; from relayq.host.files import atomic_write\n"
         "with atomic_write(sys.argv[1]) as s: s.write(b'new'); s.flush(); os._exit(1)"
     )
     with atomic_write(tmp_path / "running") as stream:

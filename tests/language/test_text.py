@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.ir.language import LANGUAGE, VOCABULARY
 from relayq.language import text
-from relayq.runtime.language import LANGUAGE, VOCABULARY
 from support.language import END, START, byte_tokenizer, tiny, with_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]

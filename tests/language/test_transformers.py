@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.runtime.language import LANGUAGE
+from relayq.ir.language import LANGUAGE
 from support import sqnr_db
 from support.language import save_tiny_llama
 from support.torch_models import torch

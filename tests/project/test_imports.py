@@ -1,6 +1,7 @@
 """Who may import what."""
 
 import ast
+import graphlib
 import re
 import sys
 import tomllib
@@ -10,12 +11,14 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+import relayq
 from support import REPOSITORY
 from support.project import run_python, source_files
 
 # From the bottom up. A part imports itself and lower rows; all else in `relayq/` is the top row.
 ROWS = [
     {"errors"},
+    {"host"},
     {"ir"},
     {"runtime"},
     {"ops"},
@@ -27,7 +30,8 @@ ROWS = [
     {"frontend", "export", "storage", "data"},
 ]
 ROW_OF = {part: height for height, row in enumerate(ROWS) for part in row}
-BY_HAND = ("construct", "constructors", "nn")  # the front end for modules built in Python
+# `str(module)` needs the printer, which must know a function when it meets one in an attribute.
+ALLOWED_CYCLE = ("relayq.ir.function", "relayq.ir.printer")
 # Where the packages of each extra may be imported.
 EXTRAS = {
     "torch": ("relayq.frontend.pytorch", "relayq.frontend.transformers"),
@@ -54,7 +58,6 @@ TOP = "the public interface"
 
 def part_of(name):
     part = [*name.split("."), ""][1]
-    part = "frontend" if part in BY_HAND else part
     return part if part in ROW_OF else TOP
 
 
@@ -103,6 +106,42 @@ def test_a_row_imports_only_from_rows_below(imports):
     internal = [(module, name) for module, name in imports if name.split(".")[0] == "relayq"]
     assert internal
     assert [pair for pair in internal if not may_import(*pair)] == []
+
+
+def import_graph(sources):
+    """By module, the others that it imports when it runs: in its functions, but not for types."""
+    graph = {name.removesuffix(".__init__"): set() for name in sources}
+    for name, source in sources.items():
+        running = re.sub(r"(?m)^(if (\w+\.)?TYPE_CHECKING:)\n(( .*)?\n)+", r"\1 pass\n", source)
+        for imported in imported_names(running, name.rpartition(".")[0]):
+            module = imported if imported in graph else imported.rpartition(".")[0]
+            graph[name.removesuffix(".__init__")] |= {module} & graph.keys()
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("source", "imported"),
+    [
+        ("from p import a", {"p.a"}),
+        ("from . import name", {"p"}),
+        ("def late():\n    from p.a import name", {"p.a"}),
+        ("if TYPE_CHECKING:\n    import p.a\n\nimport p, os", {"p"}),
+    ],
+)
+def test_the_check_of_cycles_sees_every_spelling(source, imported):
+    assert import_graph({"p.__init__": "", "p.a": "", "p.b": source})["p.b"] == imported
+
+
+def test_no_files_import_each_other():
+    files = source_files().items()
+    graph = import_graph({f"{package}.{p.stem}": p.read_text("utf-8") for p, package in files})
+    graph[ALLOWED_CYCLE[0]].remove(ALLOWED_CYCLE[1])
+    graphlib.TopologicalSorter(graph).prepare()  # its error lists the cycle
+
+
+def test_the_files_at_the_top_are_public_modules():
+    top = {path.stem for path, package in source_files().items() if package == "relayq"}
+    assert top - set(relayq.__all__) == {"__init__", "__main__"}
 
 
 def test_the_product_imports_only_its_declared_dependencies(imports):

@@ -100,7 +100,7 @@ def test_a_budget_widens_no_more_weights_than_it_needs():
 )
 @pytest.mark.filterwarnings("ignore::relayq.AccuracyWarning")
 def test_every_kind_of_layer_is_what_its_simulation_says(options):
-    mod = relayq.quantization.simplified(*formats.network())
+    mod = relayq.api.quantization.simplified(*formats.network())
     with relayq.qconfig(nbit_weight=4, **options):
         simulated = calibrated(mod, formats.FEEDS)
         qmod = relayq.transform.Realize()(simulated)

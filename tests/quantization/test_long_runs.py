@@ -10,8 +10,8 @@ import pytest
 
 import relayq
 from relayq import ops
+from relayq.api.quantization import simplified
 from relayq.ir import assert_structural_equal
-from relayq.quantization import simplified
 from relayq.tuning import running, sweep
 from support import REPOSITORY
 from support.graphs import module

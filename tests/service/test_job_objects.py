@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from relayq import Error
-from relayq.runtime import limits, system, windows
+from relayq.host import limits, system, windows
 from relayq.runtime.abi import PoolField
 from relayq.runtime.threads import POOL
 

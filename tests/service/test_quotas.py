@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from relayq.runtime.limits import usable_cores, usable_memory
+from relayq.host.limits import usable_cores, usable_memory
 from support.systems import on_linux
 
 pytestmark = on_linux

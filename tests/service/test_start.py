@@ -1,7 +1,7 @@
 """What a process loads in order to run a saved model."""
 
 import relayq
-from relayq.runtime.system import IS_LINUX_ON_X86
+from relayq.host.system import IS_LINUX_ON_X86
 from support.files import digits_data, quantized_digits
 from support.onnx_models import parse_onnx
 from support.project import run_python
@@ -12,7 +12,7 @@ mod = relayq.load(sys.argv[1])
 model = relayq.build(relayq.parse(str(mod)) if sys.argv[2:] else mod)
 print(model(numpy.load("tutorials/digits/data.npz")["images"][:3]).argmax(1)[0], *sys.modules)
 """
-NEVER = {"numba", "onnx", "PIL", "yaml", "tqdm", "relayq.export", "relayq.quantization"}
+NEVER = {"numba", "onnx", "PIL", "yaml", "tqdm", "relayq.export", "relayq.api.quantization"}
 COMPILER = {
     "llvmlite.ir",
     "relayq.backend.planner",

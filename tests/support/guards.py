@@ -12,9 +12,9 @@ import numpy as np
 
 from relayq.backend import building
 from relayq.backend.cpu import Cpu
+from relayq.host import system
 from relayq.kernels.cpu.scheduler import StepLoop, WorkerLoop
 from relayq.kernels.cpu.sizes import ArithmeticCode
-from relayq.runtime import system
 from relayq.runtime.executor import Executor, Linked, Memory, constant_address
 from relayq.runtime.program import Address, Reserve, Storage, addresses_in
 from relayq.runtime.table import Table

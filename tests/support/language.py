@@ -8,7 +8,7 @@ import pytest
 import relayq
 from relayq import nn, ops
 from relayq.ir import Function, IRModule, symbol
-from relayq.runtime.language import LANGUAGE, VOCABULARY, Language, Vocabulary
+from relayq.ir.language import LANGUAGE, VOCABULARY, Language, Vocabulary
 from relayq.runtime.state import with_state
 
 WORDS, WIDTH, CONTEXT, START, END = 259, 32, 96, 1, 2

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host.files import PathLike
 from relayq.ir import Array, Function, Node
 from relayq.passes.quantization.layers import is_layer
 from relayq.passes.quantization.preparations import Preparation
@@ -19,7 +20,6 @@ from relayq.passes.quantization.profiling import profile_file
 from relayq.passes.quantization.profiling.dataset import Peak, highest
 from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.traits import is_float32
-from relayq.runtime.files import PathLike
 
 _NAMES_SHOWN = 8
 _SAMPLE_COUNT = 64

@@ -15,11 +15,11 @@ import numpy as np
 import yaml
 
 from relayq.errors import Error
+from relayq.host.files import PathLike, as_path, atomic_write, quoted, read_bytes, read_text
 from relayq.ir import Array
 from relayq.ir.types import require
 from relayq.passes.quantization.preparations import Preparation
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
-from relayq.runtime.files import PathLike, as_path, atomic_write, quoted, read_bytes, read_text
 
 VERSION = 1
 _FORMAT = "relayq-profile"

@@ -18,10 +18,10 @@ import relayq
 from relayq.cli import inputs, models, values
 from relayq.cli.output import Result
 from relayq.errors import Error
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Function, Symbolic, dims, fixed
 from relayq.passes.batching import find_batch
 from relayq.report.text import printable
-from relayq.runtime.limits import require_memory
 from relayq.runtime.state import State, pairs_of
 
 _SECONDS, _FEWEST_RUNS, _MOST_PROFILE_RUNS = 2.0, 5, 20

@@ -18,8 +18,8 @@ from relayq.cli import models, values
 from relayq.cli.output import Result
 from relayq.errors import Error
 from relayq.export.bundle import Bundle, to_bundle
+from relayq.host.files import quoted
 from relayq.report.text import printable
-from relayq.runtime.files import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

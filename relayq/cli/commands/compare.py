@@ -14,7 +14,7 @@ from relayq.cli import inputs, models
 from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result
 from relayq.errors import Error
-from relayq.runtime.files import quoted
+from relayq.host.files import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ import relayq
 from relayq.cli import models
 from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result, Writer, model_writer
-from relayq.runtime.files import quoted
+from relayq.host.files import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,10 +19,10 @@ import relayq
 from relayq.cli import models, values
 from relayq.cli.output import Result, tell
 from relayq.errors import Error
+from relayq.ir.language import encoder_inputs, language_of, takes_only_text
 from relayq.language.generation import Session
 from relayq.language.sampling import Sampler
 from relayq.report.text import printable
-from relayq.runtime.language import encoder_inputs, language_of, takes_only_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ import argparse
 from relayq.cli import inputs, models, profiles
 from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result
-from relayq.runtime.files import quoted
+from relayq.host.files import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

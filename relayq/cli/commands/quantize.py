@@ -23,11 +23,11 @@ from relayq.cli.commands import export
 from relayq.cli.destinations import check_outputs
 from relayq.cli.output import Result
 from relayq.cli.summary import summarize
+from relayq.host.files import quoted
 from relayq.ir import IRModule
+from relayq.ir.language import language_of
 from relayq.report.text import printable
 from relayq.report.verdict import Verdict
-from relayq.runtime.files import quoted
-from relayq.runtime.language import language_of
 
 # Enough to rank the layers, and few beside the work of quantizing.
 _VERDICT_CALLS = 32

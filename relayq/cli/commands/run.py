@@ -20,11 +20,11 @@ from relayq.cli import classes, inputs, models
 from relayq.cli.destinations import SIGNATURE, check_outputs, npy_header
 from relayq.cli.output import Result
 from relayq.errors import Error
+from relayq.host.files import atomic_write, quoted
+from relayq.host.limits import require_memory
 from relayq.ir import Array
 from relayq.passes.quantization.profiling.dataset import Batch
 from relayq.report.text import printable
-from relayq.runtime.files import atomic_write, quoted
-from relayq.runtime.limits import require_memory
 from relayq.runtime.state import State, pairs_of
 
 Outputs = Mapping[str, Array]

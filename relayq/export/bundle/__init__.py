@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from relayq.backend import thread_count
 from relayq.errors import Error
 from relayq.export.bundle.folder import write_bundle
 from relayq.export.bundle.hosted import for_system
@@ -14,11 +15,10 @@ from relayq.export.bundle.platforms import platform_for
 from relayq.export.bundle.request import Limits, Request
 from relayq.export.bundle.sizes import Sizing
 from relayq.export.bundle.sources import Bundle, prefix_for
+from relayq.host.files import PathLike, as_path
 from relayq.ir import IRModule, verify
 from relayq.kernels.mcu.cores import CORES
 from relayq.passes.bind import BindParams
-from relayq.runtime.files import PathLike, as_path
-from relayq.runtime.limits import thread_count
 
 __all__ = ["Bundle", "to_bundle"]
 

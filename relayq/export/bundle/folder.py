@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from relayq.errors import Error
-from relayq.runtime.files import atomic_write, quoted, read_bytes
+from relayq.host.files import atomic_write, quoted, read_bytes
 
 # The files that users start their own from, and how each ends a line of comment.
 EXAMPLES = {"Makefile": "# {}\n"}

@@ -12,7 +12,7 @@ import numpy as np
 from relayq.backend.compiled import lower
 from relayq.backend.control import CONTROL
 from relayq.backend.cpu import CpuKernels
-from relayq.backend.schedule import Scheduler, bodies_of, runs_natively, work_of
+from relayq.backend.schedule import Scheduler, control_bodies, runs_natively, work_of
 from relayq.errors import Error, listed
 from relayq.export.bundle.extents import Extents, NeverRunsError, UnboundedError, extents_of
 from relayq.export.bundle.sizes import Sizes, loop_results, sources_of, with_bounds
@@ -111,9 +111,9 @@ def _lowered(function: Function, given: Mapping[str, int], device: CpuKernels) -
 def _interpreted(function: Function, given: Mapping[str, int], device: CpuKernels) -> list[Node]:
     found = []
     for node in work_of(function, given.keys()):
-        for body in bodies_of(node):
+        for body in control_bodies(node):
             found += _interpreted(body, given, device)
-        if not (node.op is ITEM or bodies_of(node) or runs_natively(node, device)):
+        if not (node.op is ITEM or control_bodies(node) or runs_natively(node, device)):
             found.append(node)
     return found
 

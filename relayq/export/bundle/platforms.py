@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from relayq.backend.targets import instruction_set
 from relayq.errors import Error, suggest
+from relayq.host import system as host
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.targets import BUNDLE_TARGETS, KINDS
-from relayq.runtime import system as host
 
 LINUX, MACOS, WINDOWS, WEB = "linux", "macos", "windows", ""
 _TRIPLES = {

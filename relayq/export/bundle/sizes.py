@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from relayq.backend.schedule import bodies_of
+from relayq.backend.schedule import control_bodies
 from relayq.errors import Error
 from relayq.export.bundle.state import StateSizes
 from relayq.ir import Function, Node, Symbolic, dims
@@ -97,7 +97,7 @@ def sources_of(function: Function) -> dict[str, Node]:
     for node in function.nodes[len(function.params) :]:
         for name in named_sizes([node.type]):
             sources.setdefault(name, node)
-        for body in bodies_of(node):
+        for body in control_bodies(node):
             inner = dict.fromkeys(named_sizes(param.type for param in body.params), node)
             sources = sources_of(body) | inner | sources
     own = set(named_sizes(param.type for param in function.params))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from relayq.errors import Error
+from relayq.host.files import PathLike, as_path, atomic_write
 from relayq.ir import IRModule, require_module, verify
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.bind import BindParams
@@ -17,7 +18,6 @@ from relayq.passes.quantization.attributes import SOURCE_SCALES
 from relayq.passes.quantization.layers import find_layers, is_layer, name_layers, nested_nodes
 from relayq.passes.simplification import FoldConstant
 from relayq.report.layers import layers as layer_rows
-from relayq.runtime.files import PathLike, as_path, atomic_write
 
 
 def to_onnx(

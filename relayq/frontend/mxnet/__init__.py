@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
+from relayq.host import file_kinds
 from relayq.ir import Array, IRModule
-from relayq.runtime import kinds
-
-Parameters: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def from_mxnet(
     symbol: Any,
     shape: Mapping[str, Sequence[int | str | None]] | None = None,
     dtype: str | Mapping[str, str] = "float32",
-    arg_params: Parameters = None,
-    aux_params: Parameters = None,
+    arg_params: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    aux_params: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> tuple[IRModule, dict[str, Array]]:
     """Import a Gluon block, a `Symbol` or a `-symbol.json` file as a module and its weights.
 
@@ -24,8 +22,7 @@ def from_mxnet(
     the inputs, or a dict of them. `arg_params` and `aux_params` are dicts of arrays or paths of
     `.params` files; by default, the one `.params` file beside a `-symbol.json` is read.
     """
-    # The converters call `relayq.nn`, which loads this package.
-    from relayq.frontend.mxnet.importer import import_model  # noqa: PLC0415
+    from relayq.frontend.mxnet.importer import import_model  # noqa: PLC0415 - slow to load
 
-    with kinds.expecting(kinds.MXNET, symbol):
+    with file_kinds.expecting(file_kinds.MXNET, symbol):
         return import_model(symbol, shape, dtype, arg_params, aux_params)

@@ -6,12 +6,12 @@ import numpy as np
 
 from relayq.errors import Error
 from relayq.frontend import compose
-from relayq.frontend.builder import Builder
-from relayq.frontend.mxnet import Parameters, converters  # noqa: F401 - fills CONVERTERS
+from relayq.frontend.builder import CONVERSION_FAULTS, Builder
+from relayq.frontend.mxnet import converters  # noqa: F401 - fills CONVERTERS
 from relayq.frontend.mxnet.graph import Graph, Operation, Result
 from relayq.frontend.mxnet.inputs import checked_shapes, input_types
 from relayq.frontend.mxnet.registry import CONVERTERS, computed_as, convert
-from relayq.frontend.mxnet.sources import load
+from relayq.frontend.mxnet.sources import Parameters, load
 from relayq.frontend.narrowing import with_float32_layers
 from relayq.frontend.unsupported import refuse_operators
 from relayq.ir import Array, IRModule, Node, Origin, verify
@@ -83,8 +83,7 @@ class _Tensors:
             inputs = [compose.cast(x, "float64") if compose.is_float(x) else x for x in inputs]
         try:
             results = convert(operation, inputs, self._builder)
-        # A damaged file can hold anything where a converter expects a number or a tensor.
-        except (Error, ValueError, TypeError, LookupError, ArithmeticError) as problem:
+        except CONVERSION_FAULTS as problem:
             raise self._failure(operation, inputs, problem) from problem
         layer = self._layers.fresh(operation.name)
         names = [f"{layer}_{end}" for end in results]

@@ -7,18 +7,18 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from relayq.errors import Error
-from relayq.frontend.mxnet import Parameters
 from relayq.frontend.mxnet.arrays import read_arrays
 from relayq.frontend.mxnet.graph import Graph, read_graph
+from relayq.host.files import quoted, read_bytes
 from relayq.ir import Array
 from relayq.ir.types import require
 from relayq.runtime.feeds import as_array
-from relayq.runtime.files import quoted, read_bytes
 
 T = TypeVar("T")
+Parameters: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 _ACCEPTED = "a Gluon block, a Symbol or the path of a -symbol.json file"
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from relayq.errors import Error, require_extra
+from relayq.host import file_kinds
 from relayq.ir import Array, IRModule
-from relayq.runtime import kinds
 
 
 def from_pytorch(
@@ -22,7 +22,7 @@ def from_pytorch(
     A file is read as data. `allow_code` lets it run code, as a pickle does: use that only for a
     file that is refused without it, and that you trust.
     """
-    with kinds.expecting(kinds.PT2, module):
+    with file_kinds.expecting(file_kinds.PT2, module):
         require_extra("from_pytorch", "pytorch", "torch", "onnxscript")
         from relayq.frontend.pytorch import sources  # noqa: PLC0415 - it loads PyTorch
 

@@ -17,7 +17,7 @@ from relayq.errors import Error
 from relayq.frontend.pytorch import internals
 from relayq.frontend.pytorch.screening import MayRunCode, plain_name, screened
 from relayq.frontend.pytorch.tracing import explained
-from relayq.runtime.files import open_input, quoted
+from relayq.host.files import open_input, quoted
 
 _PROGRAM, _OLD_PROGRAM = "models/model.json", "serialized_exported_program.json"
 

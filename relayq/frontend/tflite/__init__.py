@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 
 from relayq.errors import require_extra
+from relayq.host import file_kinds
 from relayq.ir import Array, IRModule
-from relayq.runtime import kinds
 
 
 def from_tflite(
@@ -18,7 +18,7 @@ def from_tflite(
 
     `shape` maps input names to shapes, in place of the file's. A string is a symbolic size.
     """
-    with kinds.expecting(kinds.TFLITE, model):
+    with file_kinds.expecting(file_kinds.TFLITE, model):
         require_extra("from_tflite", "tflite", "tflite")
         from relayq.frontend.tflite.importer import import_model  # noqa: PLC0415 - it needs the extra
 

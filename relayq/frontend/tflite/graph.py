@@ -14,10 +14,10 @@ import tflite
 
 from relayq.errors import Error
 from relayq.frontend.tflite.sparse import densified
+from relayq.host.files import quoted, read_bytes
 from relayq.ir import Array
 from relayq.ir.names import Names
 from relayq.ir.types import DTYPES, require
-from relayq.runtime.files import quoted, read_bytes
 
 _MAGIC = b"TFL3"
 _MOST_RANK = 32

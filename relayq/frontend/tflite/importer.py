@@ -15,13 +15,13 @@ from relayq.frontend.tflite.call import CONVERTERS, Call
 from relayq.frontend.tflite.graph import Graph, Operator, Tensor, load
 from relayq.frontend.tflite.variables import VARIABLE_OPERATORS, Variables
 from relayq.frontend.unsupported import refuse_operators
+from relayq.host.limits import require_memory
 from relayq.ir import Array, IRModule, Node, Origin, TensorType, const, verify
 from relayq.ir.names import Names
 from relayq.ir.types import DTYPES, require
 from relayq.passes.quantization.attributes import BORDER
 from relayq.passes.quantization.imported import realize_given_scales
 from relayq.passes.quantization.imported.operators import dequantize_linear, quantize_linear
-from relayq.runtime.limits import require_memory
 from relayq.runtime.state import with_state
 
 

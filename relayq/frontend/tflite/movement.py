@@ -8,9 +8,9 @@ from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.tflite.call import Call, converts
 from relayq.frontend.tflite.codes import REACH, centred, has_bytes, rounded, term
+from relayq.host.limits import require_memory
 from relayq.ir import Array, Dim, Node, const, dims, fixed
 from relayq.ir.types import require
-from relayq.runtime.limits import require_memory
 
 _WHOLE_SHARE = 1 << 10  # along each axis of an integer resize
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tflite
 
+from relayq.host.limits import require_memory
 from relayq.ir import Array
 from relayq.ir.types import require
-from relayq.runtime.limits import require_memory
 
 _VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
 

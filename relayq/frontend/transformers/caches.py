@@ -11,7 +11,7 @@ from transformers import cache_utils
 from relayq.errors import Error
 from relayq.frontend.pytorch.tracing import explained
 from relayq.frontend.transformers.examples import BATCH, PAST, Example
-from relayq.runtime.language import LOGITS
+from relayq.ir.language import LOGITS
 
 OLD, NEW = "past", "present"
 _PARTS = ("key", "value")

@@ -12,7 +12,7 @@ from relayq.frontend.pytorch.sources import for_inference, import_module
 from relayq.frontend.transformers import loading
 from relayq.frontend.transformers.caches import WithPlainCache
 from relayq.frontend.transformers.examples import TOKENS, Example, encoder_examples, token_ids
-from relayq.runtime.language import LANGUAGE, VOCABULARY, Language
+from relayq.ir.language import LANGUAGE, VOCABULARY, Language
 from relayq.runtime.state import with_state
 
 _CONTEXT_LENGTHS = ("max_target_positions", "max_position_embeddings", "max_seq_len")

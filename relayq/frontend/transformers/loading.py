@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from relayq.errors import Error
-from relayq.runtime.files import as_path, open_input, quoted
-from relayq.runtime.language import Vocabulary
+from relayq.host.files import as_path, open_input, quoted
+from relayq.ir.language import Vocabulary
 
 _AS_DATA = {"trust_remote_code": False}
 

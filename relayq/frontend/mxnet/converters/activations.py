@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
-from relayq import construct, nn, ops
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.mxnet.converters.arithmetic import masked
 from relayq.frontend.mxnet.registry import CONVERTERS, converts, supports
+from relayq.frontend.relay import nn, tensors
 from relayq.ir import Node
 from relayq.ops import special
 
@@ -56,7 +57,7 @@ def leaky_relu(
 
 @converts("hard_sigmoid")
 def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
-    return construct.clip(x * alpha + beta, 0, 1)
+    return tensors.clip(x * alpha + beta, 0, 1)
 
 
 def _logits(x: Node, temperature: float | None) -> Node:

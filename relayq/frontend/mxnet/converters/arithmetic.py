@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from relayq import construct, ops
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.mxnet.registry import CONVERTERS, Converter, computed_as, converts, supports
+from relayq.frontend.relay import tensors
 from relayq.ir import Node
 from relayq.ops import special
 
@@ -14,22 +15,22 @@ Binary = Callable[[Node, Node], Node]
 
 
 def masked(x: Node, keep: Node, otherwise: float) -> Node:
-    return construct.where(keep, x, compose.scalar(otherwise, x))
+    return tensors.where(keep, x, compose.scalar(otherwise, x))
 
 
 def _sign(x: Node) -> Node:
-    above, below = construct.greater(x, 0), construct.less(x, 0)
+    above, below = tensors.greater(x, 0), tensors.less(x, 0)
     return compose.cast(above, x.dtype) - compose.cast(below, x.dtype)
 
 
 def _truncate(x: Node) -> Node:
-    return construct.where(construct.less(x, 0), ops.ceil(x), ops.floor(x))
+    return tensors.where(tensors.less(x, 0), ops.ceil(x), ops.floor(x))
 
 
 def _round(x: Node) -> Node:
     """Halves go away from zero."""
     whole = _truncate(x)
-    return construct.where(ops.equal(x, whole), x, whole + _truncate((x - whole) * 2))
+    return tensors.where(ops.equal(x, whole), x, whole + _truncate((x - whole) * 2))
 
 
 def _hypot(a: Node, b: Node) -> Node:
@@ -39,7 +40,7 @@ def _hypot(a: Node, b: Node) -> Node:
 
 
 def _modulo(a: Node, b: Node) -> Node:
-    return masked(special.mod(a, b), construct.not_equal(b, 0), 0)
+    return masked(special.mod(a, b), tensors.not_equal(b, 0), 0)
 
 
 def _logical_xor(a: Node, b: Node) -> Node:
@@ -66,11 +67,11 @@ _UNARY: dict[str, Unary] = {
     "log10": lambda x: ops.log(x) / math.log(10),
     "log1p": special.log1p,
     "log2": lambda x: ops.log(x) / math.log(2),
-    "logical_not": construct.logical_not,
+    "logical_not": tensors.logical_not,
     "negative": ops.negative,
     "reciprocal": lambda x: 1 / x,
     "round": _round,
-    "rsqrt": construct.rsqrt,
+    "rsqrt": tensors.rsqrt,
     "sign": _sign,
     "sin": ops.sin,
     "sinh": special.sinh,
@@ -92,14 +93,14 @@ _BINARY: dict[str, tuple[Binary, str]] = {
     "maximum": (ops.maximum, "broadcast_maximum"),
     "minimum": (ops.minimum, "broadcast_minimum"),
     "hypot": (_hypot, "broadcast_hypot"),
-    "equal": (construct.equal, "broadcast_equal"),
-    "not_equal": (construct.not_equal, "broadcast_not_equal"),
-    "greater": (construct.greater, "broadcast_greater"),
-    "greater_equal": (construct.greater_equal, "broadcast_greater_equal"),
-    "lesser": (construct.less, "broadcast_lesser"),
-    "lesser_equal": (construct.less_equal, "broadcast_lesser_equal"),
-    "logical_and": (construct.logical_and, "broadcast_logical_and"),
-    "logical_or": (construct.logical_or, "broadcast_logical_or"),
+    "equal": (tensors.equal, "broadcast_equal"),
+    "not_equal": (tensors.not_equal, "broadcast_not_equal"),
+    "greater": (tensors.greater, "broadcast_greater"),
+    "greater_equal": (tensors.greater_equal, "broadcast_greater_equal"),
+    "lesser": (tensors.less, "broadcast_lesser"),
+    "lesser_equal": (tensors.less_equal, "broadcast_lesser_equal"),
+    "logical_and": (tensors.logical_and, "broadcast_logical_and"),
+    "logical_or": (tensors.logical_or, "broadcast_logical_or"),
     "logical_xor": (_logical_xor, "broadcast_logical_xor"),
 }
 
@@ -137,14 +138,14 @@ def add_n(first: Node, *others: Node) -> Node:
 @converts("clip")
 def clip(x: Node, *, a_min: float, a_max: float) -> Node:
     supports(a_min <= a_max, "an a_min above a_max")
-    return construct.clip(x, a_min, a_max)
+    return tensors.clip(x, a_min, a_max)
 
 
 @converts("where")
 def where(condition: Node, a: Node, b: Node) -> Node:
     """A vector of conditions chooses whole rows."""
     rows = compose.along(condition, 0, a.rank) if condition.rank == 1 else condition
-    return construct.where(rows, a, b)
+    return tensors.where(rows, a, b)
 
 
 @converts("Cast", "cast")

@@ -2,9 +2,10 @@
 
 import math
 
-from relayq import construct, ops
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.mxnet.registry import CONVERTERS, Ints, computed_as, converts, supports
+from relayq.frontend.relay import tensors
 from relayq.ir import Dim, Node, const
 from relayq.ir.types import require
 
@@ -12,7 +13,7 @@ from relayq.ir.types import require
 @converts("_full")
 def full(*, shape: Ints, value: float, dtype: str = "float32") -> Node:
     """An unknown size, such as the batch of an initial state, is 1 here and broadcasts."""
-    return construct.full(value, [max(size, 1) for size in shape], computed_as(dtype))
+    return tensors.full(value, [max(size, 1) for size in shape], computed_as(dtype))
 
 
 @converts("_zeros")
@@ -25,8 +26,8 @@ def ones(*, shape: Ints, dtype: str = "float32") -> Node:
     return full(shape=shape, value=1, dtype=dtype)
 
 
-CONVERTERS["zeros_like"] = lambda x: construct.zeros(x.shape, x.dtype)
-CONVERTERS["ones_like"] = lambda x: construct.ones(x.shape, x.dtype)
+CONVERTERS["zeros_like"] = lambda x: tensors.zeros(x.shape, x.dtype)
+CONVERTERS["ones_like"] = lambda x: tensors.ones(x.shape, x.dtype)
 CONVERTERS["shape_array"] = lambda x: compose.size_tensor(x.shape)
 CONVERTERS["size_array"] = lambda x: compose.size_tensor([x.tensor.size])
 

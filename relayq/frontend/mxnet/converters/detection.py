@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from relayq import construct, ops
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.builder import Builder
 from relayq.frontend.mxnet.converters.arithmetic import masked
 from relayq.frontend.mxnet.registry import Floats, Ints, converts, supports
+from relayq.frontend.relay import tensors
 from relayq.ir import Dim, Node, const, dims
 from relayq.ir.types import require
 from relayq.ops import detection, indexing
@@ -61,7 +62,7 @@ def multibox_prior(
     boxes = compose.reshape(
         _as_corners(compose.stack(grid, 3)), (1, rows * columns * len(pairs), 4)
     )
-    return construct.clip(boxes, 0, 1) if clip else boxes
+    return tensors.clip(boxes, 0, 1) if clip else boxes
 
 
 @converts("_contrib_box_decode")
@@ -78,7 +79,7 @@ def box_decode(
 ) -> Node:
     centre, size = _halves(_as_centres(anchors, format))
     shift, growth = _halves(x * const([std0, std1, std2, std3], x.dtype))
-    growth = construct.minimum(growth, clip) if clip > 0 else growth
+    growth = tensors.minimum(growth, clip) if clip > 0 else growth
     return _as_corners(compose.concatenate([shift * size + centre, ops.exp(growth) * size], -1))
 
 
@@ -108,7 +109,7 @@ def _survivors(
     start, end = _halves(compose.cast(boxes, "float64"))
     boxes = compose.concatenate([start, ops.maximum(start, end)], 2)  # one inside out is empty
     if classes is not None:  # each class moves to a place of its own; float64 has room for that
-        counted = masked(boxes, construct.less(ops.absolute(boxes), math.inf), 0)
+        counted = masked(boxes, tensors.less(ops.absolute(boxes), math.inf), 0)
         extent = ops.reduce_max(ops.absolute(counted), axes=(1, 2))
         boxes = boxes + compose.cast(classes, "float64") * (2 * extent + 1)
     limits = (compose.size_scalar(count), const(overlap), const(-math.inf))
@@ -116,7 +117,7 @@ def _survivors(
         boxes, compose.move_axis(scores, 1, 2), *limits, count=builder.data_symbol("selected")
     )
     places = compose.pick(kept, 1, 0) * compose.size_scalar(count) + compose.pick(kept, 1, 2)
-    blank, ones = construct.zeros([batch * count]), compose.cast(places * 0 + 1, "float32")
+    blank, ones = tensors.zeros([batch * count]), compose.cast(places * 0 + 1, "float32")
     return compose.reshape(indexing.scatter(blank, places, ones, axis=0), scores.shape)
 
 
@@ -149,9 +150,9 @@ def box_nms(
     require(x.rank >= 2, "it takes rows of boxes")
     rows = compose.flatten(x, 0, x.rank - 2)
     scores = _column(rows, score_index)
-    valid = construct.greater(scores, valid_thresh)
+    valid = tensors.greater(scores, valid_thresh)
     if id_index >= 0:
-        valid = ops.bitwise_and(valid, construct.not_equal(_column(rows, id_index), background_id))
+        valid = ops.bitwise_and(valid, tensors.not_equal(_column(rows, id_index), background_id))
     best, scores = _best(rows, scores, valid, topk)
     boxes = _as_corners(compose.narrow(best, 2, coord_start, 4), in_format)
     by_class = id_index >= 0 and not force_suppress
@@ -185,10 +186,10 @@ def multibox_detection(
     classes = compose.cast(indexing.argmax(objects, axis=2), scores.dtype)
     offsets = compose.reshape(offsets, (batch, count, 4)) * const(variances, offsets.dtype)
     boxes = box_decode(offsets, anchors, format="corner")
-    boxes = construct.clip(boxes, 0, 1) if clip else boxes
+    boxes = tensors.clip(boxes, 0, 1) if clip else boxes
     rows = compose.concatenate([classes, scores, boxes], 2)
-    best, scores = _best(rows, scores, construct.greater_equal(scores, threshold), nms_topk)
-    best = masked(best, construct.greater(scores, -math.inf), -1)
+    best, scores = _best(rows, scores, tensors.greater_equal(scores, threshold), nms_topk)
+    best = masked(best, tensors.greater(scores, -math.inf), -1)
     classes, rest = compose.split(best, 2, (1, 5))
     # Here an overlap that equals the threshold suppresses too.
     overlap = float(np.nextafter(np.float32(nms_threshold), np.float32(0)))
@@ -215,4 +216,4 @@ def roi_align(
     boxes = compose.concatenate([start, end if aligned else ops.maximum(end, start + 1)], 1)
     samples = max(sample_ratio, 0)
     y = detection.roi_align(x, boxes, ops.relu(images), size=pooled_size, samples=samples)
-    return masked(y, compose.along(construct.greater_equal(images, 0), 0, 4), 0)
+    return masked(y, compose.along(tensors.greater_equal(images, 0), 0, 4), 0)

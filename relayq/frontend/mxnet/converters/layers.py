@@ -1,8 +1,9 @@
 """Matrix products, embeddings and normalization."""
 
-from relayq import construct, nn, ops
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.mxnet.registry import converts, supports
+from relayq.frontend.relay import nn, tensors
 from relayq.ir import Node, fixed
 from relayq.ir.types import require
 
@@ -48,7 +49,7 @@ def embedding(
 ) -> Node:
     shape = (input_dim, output_dim)
     require(weight.shape == shape, f"the table must have the shape {shape}")
-    return construct.take(weight, compose.cast(indices, "int64"), axis=0)
+    return tensors.take(weight, compose.cast(indices, "int64"), axis=0)
 
 
 @converts("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_contrib_SyncBatchNorm")
@@ -89,7 +90,7 @@ def instance_norm(x: Node, gamma: Node, beta: Node, *, eps: float = 1e-3) -> Nod
 
 @converts("GroupNorm")
 def group_norm(x: Node, gamma: Node, beta: Node, *, num_groups: int = 1, eps: float = 1e-5) -> Node:
-    groups = compose.flatten(construct.reshape(x, (0, -4, num_groups, -1, -2)), 2)
+    groups = compose.flatten(tensors.reshape(x, (0, -4, num_groups, -1, -2)), 2)
     return compose.reshape(_normalize_groups(groups, gamma, beta, eps), x.shape)
 
 

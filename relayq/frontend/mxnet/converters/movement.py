@@ -1,10 +1,10 @@
 """Operators that move values and change none."""
 
-from relayq import construct, nn
-from relayq.constructors.shapes import reshape_target
 from relayq.frontend import compose
 from relayq.frontend.builder import Builder
 from relayq.frontend.mxnet.registry import Ints, converts, supports
+from relayq.frontend.relay import nn, tensors
+from relayq.frontend.relay.shapes import reshape_target
 from relayq.ir import Condition, Dim, Node, dims, fixed
 from relayq.ir.types import require
 
@@ -24,10 +24,10 @@ def reshape(
     if not shape:  # the oldest spelling, in which 0 is the size to infer
         require(target_shape, "it has no shape")
         sizes = [size or -1 for size in target_shape]
-        return construct.reshape(x, [0, *sizes[1:]] if keep_highest else sizes)
+        return tensors.reshape(x, [0, *sizes[1:]] if keep_highest else sizes)
     if reverse:
         return compose.reshape(x, reshape_target(x.shape[::-1], shape[::-1], False)[::-1])
-    return construct.reshape(x, shape)
+    return tensors.reshape(x, shape)
 
 
 @converts("reshape_like")
@@ -64,12 +64,12 @@ def at_least_vector(x: Node) -> Node:
 def squeeze(x: Node, *, axis: Ints | None = None) -> Node:
     known = all(isinstance(size, int) for size in x.shape)
     require(known or axis is not None, "with no axis it needs fixed sizes: give them in `shape`")
-    return at_least_vector(construct.squeeze(x, axis))
+    return at_least_vector(tensors.squeeze(x, axis))
 
 
 @converts("transpose")
 def transpose(x: Node, *, axes: Ints = ()) -> Node:
-    return construct.transpose(x, axes or None)
+    return tensors.transpose(x, axes or None)
 
 
 @converts("SwapAxis", "swapaxes")
@@ -81,25 +81,25 @@ def swap_axes(x: Node, *, dim1: int = 0, dim2: int = 0) -> Node:
 
 @converts("depth_to_space")
 def depth_to_space(x: Node, *, block_size: int) -> Node:
-    blocks = construct.reshape(x, (0, -4, block_size, -1, -2))
-    blocks = construct.reshape(blocks, (0, 0, -4, block_size, -1, -2))
-    return construct.reshape(compose.transpose(blocks, (0, 3, 4, 1, 5, 2)), (0, 0, -3, -3))
+    blocks = tensors.reshape(x, (0, -4, block_size, -1, -2))
+    blocks = tensors.reshape(blocks, (0, 0, -4, block_size, -1, -2))
+    return tensors.reshape(compose.transpose(blocks, (0, 3, 4, 1, 5, 2)), (0, 0, -3, -3))
 
 
 @converts("space_to_depth")
 def space_to_depth(x: Node, *, block_size: int) -> Node:
-    blocks = construct.reshape(x, (0, 0, -4, -1, block_size, -4, -1, block_size))
+    blocks = tensors.reshape(x, (0, 0, -4, -1, block_size, -4, -1, block_size))
     return compose.flatten(compose.transpose(blocks, (0, 3, 5, 1, 2, 4)), 1, 4)
 
 
 @converts("Concat", "concat", "_rnn_param_concat")
 def concat(*parts: Node, dim: int = 1) -> Node:
-    return construct.concatenate(parts, dim)
+    return tensors.concatenate(parts, dim)
 
 
 @converts("stack")
 def stack(*parts: Node, axis: int = 0) -> Node:
-    return construct.stack(parts, axis)
+    return tensors.stack(parts, axis)
 
 
 @converts("SliceChannel", "split")
@@ -113,20 +113,18 @@ def split_at(
 ) -> list[Node]:
     """`indices` holds where each part starts, the first one included."""
     require(sections <= _MOST_PARTS, f"{sections} parts are too many")
-    parts = (
-        construct.split(x, sections, axis) if sections else construct.split(x, indices, axis)[1:]
-    )
+    parts = tensors.split(x, sections, axis) if sections else tensors.split(x, indices, axis)[1:]
     return [compose.squeeze(part, axis) if squeeze_axis else part for part in parts]
 
 
 @converts("slice", "crop")
 def slice_axes(x: Node, *, begin: Bounds, end: Bounds, step: Bounds = ()) -> Node:
-    return construct.strided_slice(x, begin, end, [1 if n is None else n for n in step])
+    return tensors.strided_slice(x, begin, end, [1 if n is None else n for n in step])
 
 
 @converts("slice_axis")
 def slice_axis(x: Node, *, axis: int, begin: int, end: int | None = None) -> Node:
-    return construct.strided_slice(x, [begin], [end], axes=[axis])
+    return tensors.strided_slice(x, [begin], [end], axes=[axis])
 
 
 @converts("slice_like")
@@ -211,7 +209,7 @@ def _stretch(x: Node, sizes: dict[int, Dim]) -> Node:
 @converts("take")
 def take(x: Node, indices: Node, *, axis: int = 0, mode: str = "clip") -> Node:
     indices = compose.cast(indices, "int64")
-    return construct.take(x, indices, axis, "fast" if mode == "raise" else mode)
+    return tensors.take(x, indices, axis, "fast" if mode == "raise" else mode)
 
 
 @converts("pick")

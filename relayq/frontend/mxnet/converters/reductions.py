@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from relayq import construct, ops
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.mxnet.converters.movement import at_least_vector
 from relayq.frontend.mxnet.registry import Converter, Ints, computed_as, converts, supports
+from relayq.frontend.relay import tensors
 from relayq.ir import Node, Op
 from relayq.ops import indexing
 
@@ -30,11 +31,11 @@ def _search(op: Op) -> Converter:
     return converter
 
 
-converts("sum", "sum_axis")(_reduction(construct.sum))
-converts("max", "max_axis")(_reduction(construct.max))
-converts("min", "min_axis")(_reduction(construct.min))
-converts("mean")(_reduction(construct.mean))
-converts("prod")(_reduction(construct.prod))
+converts("sum", "sum_axis")(_reduction(tensors.sum))
+converts("max", "max_axis")(_reduction(tensors.max))
+converts("min", "min_axis")(_reduction(tensors.min))
+converts("mean")(_reduction(tensors.mean))
+converts("prod")(_reduction(tensors.prod))
 converts("argmax")(_search(indexing.argmax))
 converts("argmin")(_search(indexing.argmin))
 
@@ -43,9 +44,9 @@ converts("argmin")(_search(indexing.argmin))
 def norm(x: Node, *, ord: int = 2, axis: Ints = (), keepdims: bool = False) -> Node:
     supports(ord in (1, 2), f"the order {ord}")
     if ord == 1:
-        return at_least_vector(construct.sum(ops.absolute(x), axis or None, keepdims))
+        return at_least_vector(tensors.sum(ops.absolute(x), axis or None, keepdims))
     wide = compose.cast(x, "float64")  # the squares may be beyond float32 where the root is not
-    root = ops.sqrt(construct.sum(wide * wide, axis or None, keepdims))
+    root = ops.sqrt(tensors.sum(wide * wide, axis or None, keepdims))
     return at_least_vector(compose.cast(root, x.dtype if compose.is_float(x) else "float32"))
 
 

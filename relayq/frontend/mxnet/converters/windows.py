@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from relayq import nn, ops
-from relayq.constructors.arguments import in_order
+from relayq import ops
 from relayq.frontend import compose
 from relayq.frontend.mxnet.registry import Ints, converts, supports
+from relayq.frontend.relay import nn
+from relayq.frontend.relay.arguments import in_order
 from relayq.ir import Node, dims, fixed
 from relayq.ir.types import require
 from relayq.ops.windows import window_axes

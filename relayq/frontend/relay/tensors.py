@@ -1,4 +1,4 @@
-"""Build expressions by hand, with Relay's names and argument names. Layers are in `relayq.nn`."""
+"""Relay's operators on tensors, which users know as `relayq.var`, `relayq.add` and so on."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from relayq import ops
-from relayq.constructors.arguments import Ints, axes_of, constructor, ints, named, tensor
-from relayq.constructors.shapes import reshape_target, slice_span
 from relayq.frontend import compose
+from relayq.frontend.relay.arguments import Ints, axes_of, constructor, ints, named, tensor
+from relayq.frontend.relay.shapes import reshape_target, slice_span
 from relayq.ir import Dim, Node, Op, TensorType, const, dims, variable
 from relayq.ir.node import ShapelessVariable, as_operand
 from relayq.ir.types import as_dim, as_dtype, require

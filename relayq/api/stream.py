@@ -14,7 +14,7 @@ from relayq.report.timing import Timing, median_timing
 from relayq.runtime.executor import StepTime
 
 if TYPE_CHECKING:
-    from relayq.model import Model, TensorInfo
+    from relayq.api.model import Model, TensorInfo
 
 
 class Stream:

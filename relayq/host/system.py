@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from relayq.errors import Error
-from relayq.runtime import windows
+from relayq.host import windows
 
 T = TypeVar("T")
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from relayq import ops
-from relayq.constructors.arguments import (
+from relayq.frontend import compose
+from relayq.frontend.relay.arguments import (
     Ints,
     in_order,
     ints,
@@ -14,7 +15,6 @@ from relayq.constructors.arguments import (
     tensor,
     with_shape,
 )
-from relayq.frontend import compose
 from relayq.ir import Node, Op, Shape, dims, fixed
 from relayq.ir.types import require
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from relayq.errors import Error
-from relayq.runtime.limits import require_memory
+from relayq.host.limits import require_memory
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from relayq.api.quantization import simplified
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Symbolic, require_module, specialize
 from relayq.ir.function import STATE
+from relayq.ir.language import LANGUAGE
 from relayq.passes.quantization.attributes import RECIPE
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.meanings import module_meanings
 from relayq.passes.quantization.pixels import with_prefixes
 from relayq.passes.quantization.preparations import preparations_of
-from relayq.quantization import simplified
 from relayq.report.comparison import Comparison
 from relayq.report.measuring import measure
-from relayq.runtime.language import LANGUAGE
 from relayq.tuning.recordings import with_carried_state
 
 

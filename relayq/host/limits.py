@@ -3,15 +3,13 @@
 import contextlib
 import functools
 import math
-import numbers
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from relayq.errors import Error
-from relayq.runtime import system, windows
-from relayq.runtime.abi import MAX_THREADS
+from relayq.host import system, windows
 
 _THIS_PROCESS = Path("/proc/self")
 # The files that hold a controller's limit, by the kind of the cgroup file system.
@@ -27,15 +25,6 @@ def usable_cores(process: Path = _THIS_PROCESS) -> int:
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     quotas = (math.ceil(quota / period) for quota, period in _limits(process, "cpu") if quota > 0)
     return min([cores, *(windows.core_limits() if system.IS_WINDOWS else quotas)])
-
-
-def thread_count(threads: object) -> int:
-    """The count that a user gave, checked."""
-    if isinstance(threads, bool) or not (
-        isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS
-    ):
-        raise Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return int(threads)
 
 
 @functools.cache  # it is asked for each tensor

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from relayq.errors import Error
-from relayq.runtime.files import PathLike, open_input, quoted
+from relayq.host.files import PathLike, open_input, quoted
 
 
 class Kind(NamedTuple):

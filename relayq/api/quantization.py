@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
+from relayq.api.model import build
 from relayq.data import Dataset
 from relayq.errors import Error
 from relayq.ir import IRModule, require_module
+from relayq.ir.language import language_of, takes_only_text
 from relayq.language.passages import written_by
-from relayq.model import build
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.bind import BindParams, BorrowParams
 from relayq.passes.decoding import with_distribution, without_distribution
@@ -30,7 +31,6 @@ from relayq.passes.quantization.profiling.profile import Profile
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant, Simplify
-from relayq.runtime.language import language_of, takes_only_text
 from relayq.runtime.state import with_state
 from relayq.tuning.diagnosis import check_data
 from relayq.tuning.distribute import observe_on

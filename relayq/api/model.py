@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from relayq.api.stream import Stream, spelled
 from relayq.backend import CUDA, REFERENCE
 from relayq.backend.guarded import compile_module
 from relayq.errors import Error, PerformanceWarning, warn
@@ -20,7 +21,6 @@ from relayq.report.timing import Timing, median_timing
 from relayq.runtime.executor import INTERPRETER, StepTime
 from relayq.runtime.feeds import Signature
 from relayq.runtime.state import State, pairs_of, with_state
-from relayq.stream import Stream, spelled
 
 # The interpreter is worth a warning when it takes this share of a call, and this many seconds.
 _SLOW_SHARE, _SLOW_SECONDS = 0.25, 0.005

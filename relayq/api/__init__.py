@@ -1,0 +1,1 @@
+"""The calls that users make, which join the layers below. `relayq` gives them their names."""

@@ -1,1 +1,0 @@
-"""What `relayq.construct` and `relayq.nn` are made of."""

@@ -1,0 +1,1 @@
+"""The front end for graphs that are built by hand, with Relay's constructors."""
