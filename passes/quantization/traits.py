@@ -2,6 +2,7 @@
 
 from relayq import ops
 from relayq.ir import Fusion, Node, Role, TensorType
+from relayq.ops import qnn
 
 MOVES = (Role.SAME_SCALE, Role.JOIN)
 
@@ -19,8 +20,12 @@ def has_rows(layer: Node) -> bool:
     return layer.op in (ops.dense, ops.conv)
 
 
+def is_convolution(node: Node) -> bool:
+    return node.op in (ops.conv, qnn.conv)
+
+
 def is_depthwise(layer: Node) -> bool:
-    return layer.op is ops.conv and layer.inputs[1].shape[1] == 1 and layer.attrs["groups"] > 1
+    return is_convolution(layer) and layer.inputs[1].shape[1] == 1 and layer.attrs["groups"] > 1
 
 
 def variable_inputs(node: Node) -> list[Node]:

@@ -8,12 +8,13 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Node
-from relayq.ops import int4, qnn
+from relayq.ops import int4
 from relayq.ops.bounds import INT32_MAX
 from relayq.ops.formats import code_range
 from relayq.ops.int4 import Groups
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.scales import scale_for
+from relayq.passes.quantization.traits import is_depthwise
 from relayq.passes.simplification.matching import constant
 
 _CHUNK = 1 << 17  # weights at a time, so that the passes over them stay in cache
@@ -88,9 +89,8 @@ def fitted(values: Array, reader: Node, config: QConfig, is_int4: bool = False) 
 
 def adds_pairs(layer: Node) -> bool:
     """Whether other runtimes, on x86 without VNNI, add each two of its products in 16 bits."""
-    filters, groups = layer.inputs[1].shape[:2], layer.attrs.get("groups", 1)
-    is_depthwise = layer.op in (ops.conv, qnn.conv) and filters == (groups, 1) and groups > 1
-    return layer.op is not ops.take and not is_depthwise
+    has_own_kernel = is_depthwise(layer) and layer.inputs[1].shape[0] == layer.attrs["groups"]
+    return layer.op is not ops.take and not has_own_kernel
 
 
 def _multipliers(filters: Array, scales: Array, size: int) -> Array:

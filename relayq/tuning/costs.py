@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from relayq import ops
 from relayq.ir import Function, Node, Sizes
+from relayq.ops import qnn
 from relayq.ops.formats import (
     FLOAT32,
     ROW_UINT8,
@@ -28,7 +29,7 @@ from relayq.passes.quantization.layers import (
     nested_nodes,
     node_macs,
 )
-from relayq.passes.quantization.traits import has_rows, is_depthwise, is_float32
+from relayq.passes.quantization.traits import has_rows, is_convolution, is_depthwise, is_float32
 
 _FLOAT_WEIGHT = 10.0  # three more bytes to fetch, and to keep in the file
 _VALUE, _KERNEL, _COMPILE = 10.0, 2e4, 1e8
@@ -72,7 +73,7 @@ class Prices:
             x, each = node.inputs[0], price.depthwise if is_depthwise(node) else price.product
             values = count(x.tensor.size, sizes)
             total += node_macs(node, sizes) * each + values * price.value
-            if has_rows(node):
+            if has_rows(node) or node.op is qnn.dense:
                 total += price.row * values / max(count(x.shape[channel_axis(node)], sizes), 1)
                 total += price.result * count(node.tensor.size, sizes)
         return total
@@ -87,8 +88,8 @@ class Prices:
         found = []
         for node in function.nodes if self.conversion else ():
             before = list(dict.fromkeys(y for x in node.inputs for y in sources[x]))[-_FAN_IN:]
-            sources[node] = [node] * (node.op is ops.conv) if is_layer(node) else before
-            for source in before if node.op is ops.conv else ():
+            sources[node] = [node] * is_convolution(node) if is_layer(node) else before
+            for source in before if is_convolution(node) else ():
                 price = self.conversion * count(node.inputs[0].tensor.size, sizes) / len(before)
                 found.append(Border(choice_name(source), choice_name(node), price))
         return found
@@ -108,6 +109,7 @@ ONNX_RUNTIME = Prices(
     {
         STATIC_UINT8: Price(1, 8),
         TENSOR_UINT8: Price(1, 8, value=10),
+        SAMPLE_UINT8: Price(3, 100, value=100),
         ROW_UINT8: Price(1, 8, value=40, result=50),
         STATIC_INT16: Price(2.5, 30, value=100),
         FLOAT32: Price(1.9, 12),

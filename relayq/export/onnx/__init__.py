@@ -14,7 +14,7 @@ from relayq.ir import IRModule, require_module, verify
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.bind import BindParams
 from relayq.passes.lowering import UnpackWeights
-from relayq.passes.quantization.attributes import SOURCE_SCALES
+from relayq.passes.quantization.attributes import SIZES, SOURCE_SCALES
 from relayq.passes.quantization.layers import find_layers, is_layer, name_layers, nested_nodes
 from relayq.passes.simplification import FoldConstant
 from relayq.report.layers import layers as layer_rows
@@ -31,6 +31,9 @@ def to_onnx(
 
     `signed_weights` stores all quantized weights as int8, not uint8. Other runtimes have faster
     kernels for those, but on an x86 processor without VNNI such kernels give wrong results.
+
+    Warns:
+        PerformanceWarning: ONNX Runtime is likely to run the file slower than the float model.
     """
     import onnx  # noqa: PLC0415 - slow to load
 
@@ -41,7 +44,8 @@ def to_onnx(
     path, mod = as_path(path), verify(BindParams(params)(require_module(mod)))
     if any(node.op is simulated_quantize for node, _ in nested_nodes(mod.main)):
         raise Error("the module's rounding is only simulated: quantize it without do_simulation")
-    proto = model_proto(FoldConstant()(UnpackWeights()(name_layers(mod))).main, signed_weights)
+    main = FoldConstant()(UnpackWeights()(name_layers(mod))).main
+    proto = model_proto(main, signed_weights, dict(mod.attrs.get(SIZES, ())))
     if scales := _equalized_scales(mod):
         proto.metadata_props.add(key=f"relayq.{SOURCE_SCALES}", value=json.dumps(scales))
     data = proto.SerializeToString()

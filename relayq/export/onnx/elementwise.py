@@ -52,6 +52,11 @@ def logic(w: Writer, node: Node) -> Tensor:
 
 @emits(ops.left_shift, ops.right_shift)
 def shift(w: Writer, node: Node) -> Tensor:
+    x, count = node.inputs
+    if node.op is ops.right_shift and node.dtype == "int32" and count.is_const:
+        require(np.isin(count.value, range(31)).all(), "ONNX shifts unsigned integers only")
+        divisor = np.asarray(1 << count.value, np.int32)  # Div rounds towards zero, and Mod down
+        return w.op("Div", w.op("Sub", x, w.op("Mod", x, divisor)), divisor)
     require(node.dtype.startswith("u"), "ONNX shifts unsigned integers only")
     return w.op(
         "BitShift", *node.inputs, direction="LEFT" if node.op is ops.left_shift else "RIGHT"

@@ -20,8 +20,9 @@ from relayq.export.onnx import (  # noqa: F401 - importing a family registers it
 )
 from relayq.export.onnx.fences import add_fences
 from relayq.export.onnx.graph import Claim, Serializer, Tensor
+from relayq.export.onnx.speed import warn_if_slow
 from relayq.export.onnx.writer import OPSET, WIDE_OPSET, Model, Writer
-from relayq.ir import Function, Node
+from relayq.ir import Function, Node, Sizes
 from relayq.ir.types import require
 from relayq.ops import int4, qnn
 from relayq.passes.quantization.layers import nested_nodes
@@ -30,7 +31,7 @@ from relayq.passes.quantization.layers import nested_nodes
 _MOST_BYTES = 2**31 - 2**25
 
 
-def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
+def model_proto(main: Function, signed_weights: bool, sizes: Sizes) -> onnx.ModelProto:
     inputs = {param.label: Tensor(param.label) for param in main.params}
     claims = [(Claim.BORDER, tensor, name) for name, tensor in inputs.items()]
     is_wide = any(_converts_int16(node) or node.op is int4.unpack for node, _ in nested_nodes(main))
@@ -60,6 +61,7 @@ def model_proto(main: Function, signed_weights: bool) -> onnx.ModelProto:
         producer_name="relayq",
     )
     proto.graph.initializer.extend(serializer.initializers())
+    warn_if_slow(main, graph, model, sizes)
     return proto
 
 

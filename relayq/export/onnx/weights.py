@@ -18,7 +18,7 @@ from relayq.ops import int4
 from relayq.passes.quantization.weights import UNSATURATING
 
 MIDDLE = np.uint8(128)
-# The sizes of a block that ONNX Runtime has kernels for.
+# The sizes of a block that ONNX Runtime has kernels for. OpenVINO takes only whole ones.
 _BLOCKS = (256, 128, 64, 32, 16)
 
 
@@ -72,7 +72,7 @@ def blocked(w: Writer, weight: Node, scale: Array) -> Tensor:
     Where a MatMul reads them, ONNX Runtime keeps them packed.
     """
     values, groups = int4.codes_of(weight), int4.groups_of(weight)
-    block = next(size for size in _BLOCKS if groups.size % size == 0)
+    block = next(size for size in _BLOCKS if groups.size % size == values.shape[1] % size == 0)
     multipliers = groups.spread(values.shape)
     steps = (values // np.where(multipliers, multipliers, 1)).T
     scales = (multipliers[:, ::block] * np.reshape(scale, (-1, 1))).T
