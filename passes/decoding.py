@@ -1,4 +1,4 @@
-"""A language model's function, reshaped for generating and for judging."""
+"""A language model's function, reshaped for generating and for validation."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from relayq.ir import Dim, Function, Node, dims, substitute, variable
 from relayq.ir.language import LOGITS
 from relayq.ir.types import symbols_in
 
-# The name of the output that alone is judged, where a function has it.
+# The name of the output that alone is compared, where a function has it.
 DISTRIBUTION = "~distribution"
 # Of each passage. A profile's samples hold them, and a row has a number for each word.
-_JUDGED_TOKENS = 32
+_COMPARED_TOKENS = 32
 
 
 def with_last_logits(function: Function) -> Function:
@@ -27,10 +27,10 @@ def with_distribution(function: Function) -> Function:
     Where they change little, twice their squared error is the KL divergence.
     """
     logits = function.outputs[function.output_names.index(LOGITS)]
-    rows = _last(logits, dims.minimum(logits.shape[1], _JUDGED_TOKENS))
+    rows = _last(logits, dims.minimum(logits.shape[1], _COMPARED_TOKENS))
     roots = ops.sqrt(ops.softmax(rows, axis=2))
-    judged = ops.reshape(roots, shape=(rows.shape[0], dims.product(rows.shape[1:])))
-    outputs = (*function.outputs, judged.replace(name=DISTRIBUTION))
+    compared = ops.reshape(roots, shape=(rows.shape[0], dims.product(rows.shape[1:])))
+    outputs = (*function.outputs, compared.replace(name=DISTRIBUTION))
     names = (*function.output_names, DISTRIBUTION)
     return Function(function.params, outputs, names, function.conditions)
 

@@ -5,7 +5,7 @@ import numpy as np
 from relayq.ir import Fusion, Node, Op, Role, TensorType
 from relayq.kernels.cpu.rows import row_kernel
 from relayq.ops.elementwise import elementwise
-from relayq.passes.quantization.annotation.needs import Need, annotate_rule
+from relayq.passes.quantization.annotation.annotate_rules import Need, annotate_rule
 from relayq.passes.quantization.realization.integer_forms import realize_rule
 from relayq.passes.quantization.realization.values import Codes, Sum, Term
 

@@ -37,8 +37,8 @@ def on_codes(node, inputs, context):
     (codes,), length = inputs, node.inputs[0].shape[-1]
     if not isinstance(codes, extend.Codes) or not isinstance(length, int) or length > 2**15:
         return None
-    total = integer_energy(codes.node, zero_point=codes.grid.zero_point)
-    return extend.scaled(total, codes.grid.scale**2, 0, length * 255**2)
+    total = integer_energy(codes.node, zero_point=codes.qparams.zero_point)
+    return extend.scaled(total, codes.qparams.scale**2, 0, length * 255**2)
 
 
 # A kernel is a formula too. `m` has NumPy's functions, for vector registers.

@@ -21,7 +21,7 @@ from relayq.ir import (
     variable,
 )
 from relayq.ops import qnn
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.attributes import BOUNDS
 from relayq.passes.quantization.preparations import (
     CAMERA,
@@ -31,7 +31,7 @@ from relayq.passes.quantization.preparations import (
 )
 from relayq.passes.quantization.realization.given_rescale import rescale
 from relayq.passes.quantization.realization.values import Sum, Term
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 
 _CODES = (0, 255)
 # The most, in steps of a pixel, that taking pixels as codes may move a value. So does any rounding.
@@ -92,14 +92,14 @@ class _Affine(NamedTuple):
     offset: Array
 
     @property
-    def grid(self) -> Grid | None:
+    def qparams(self) -> QParams | None:
         """One on which the pixels are the codes."""
         if np.ptp(self.gain) or np.ptp(self.offset) or not self.gain.flat[0] > 0:
             return None
         zero = float(-self.offset.flat[0] / self.gain.flat[0])
         zero_point = int(np.clip(round(zero), *_CODES))
         is_near = abs(zero - zero_point) < _HALF_STEP
-        return Grid(float(np.float32(self.gain.flat[0])), zero_point) if is_near else None
+        return QParams(float(np.float32(self.gain.flat[0])), zero_point) if is_near else None
 
 
 def _affines(function: Function) -> dict[Node, _Affine]:
@@ -138,10 +138,10 @@ def _with_exact_codes(calibrated: Function) -> Function:
     affines = _affines(calibrated)
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:
-        found = markers.grid_of(old)
+        found = fake_quant.qparams_of(old)
         is_free = found is not None and found.bounds == _CODES and old.inputs[0] in affines
-        grid = affines[old.inputs[0]].grid if is_free else None
-        constants = markers.mark_activation(inputs[0], grid).inputs if grid else inputs
+        qparams = affines[old.inputs[0]].qparams if is_free else None
+        constants = fake_quant.on_activation(inputs[0], qparams).inputs if qparams else inputs
         return old.with_inputs(constants)
 
     return transform(calibrated, visit)
@@ -158,11 +158,11 @@ def with_integer_prefixes(realized: Function) -> Function:
         is_static = old.op is qnn.quantize and all(x.is_const and not x.rank for x in inputs[1:])
         if not (is_static and old.dtype == "uint8" and (x := affines.get(old.inputs[0]))):
             return node
-        grid = Grid(float(inputs[1].value), int(inputs[2].value), old.attrs["bounds"])
-        if grid == x.grid:
+        qparams = QParams(float(inputs[1].value), int(inputs[2].value), old.attrs["bounds"])
+        if qparams == x.qparams:
             return x.pixels
         total = Sum(terms=(Term(x.pixels, 0, x.gain, *_CODES),), offset=x.offset)
-        return rescale(total, grid, ties_to_even=False)
+        return rescale(total, qparams, ties_to_even=False)
 
     return transform(realized, visit)
 

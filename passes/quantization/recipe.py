@@ -32,8 +32,8 @@ class Recipe:
     options: QConfig
     # Tensors, by their keys in a profile, that stay float between layers. A layer rounds a copy.
     unrounded: frozenset[str] = frozenset()
-    # Layers whose weights came with four bits keep this grid, if they are to have four.
-    grids: Mapping[str, Grouped] = dataclasses.field(default_factory=dict, compare=False)
+    # Layers whose weights came with four bits keep these scales, if they are to have four.
+    given_int4: Mapping[str, Grouped] = dataclasses.field(default_factory=dict, compare=False)
 
     def with_inputs(self, formats: Mapping[str, Format], reason: str) -> Recipe:
         changed = {

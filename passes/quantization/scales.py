@@ -18,8 +18,8 @@ _LARGEST_VALUE = 2.0**126
 TOLERANCE = 1 - 1e-6
 
 
-class Grid(NamedTuple):
-    """The values of an activation: `(code - zero_point) * scale`, for codes within `bounds`."""
+class QParams(NamedTuple):
+    """Quantization parameters: a code within `bounds` stands for `(code - zero_point) * scale`."""
 
     scale: float
     zero_point: int
@@ -48,7 +48,7 @@ def scale_for(extent: Any, steps: int, power2: bool) -> Array:
     return np.asarray(power2_above(scale) if power2 else scale, np.float32)
 
 
-def activation_grids(low: Any, high: Any, config: QConfig) -> tuple[Array, Array]:
+def scales_and_zero_points(low: Any, high: Any, config: QConfig) -> tuple[Array, Array]:
     """The scale and zero point for each range. Zero always has a code of its own."""
     low = np.clip(np.nan_to_num(np.asarray(low, np.float64)), -_LARGEST_VALUE, 0)
     high = np.clip(np.nan_to_num(np.asarray(high, np.float64)), 0, _LARGEST_VALUE)
@@ -68,18 +68,18 @@ def code_bounds(config: QConfig, symmetric: bool) -> tuple[int, int]:
     return first, first + codes - 1
 
 
-def activation_grid(limits: Range, config: QConfig) -> Grid:
-    scale, zero_point = activation_grids(*limits, config)
-    return Grid(float(scale), int(zero_point), code_bounds(config, config.symmetric))
+def activation_qparams(limits: Range, config: QConfig) -> QParams:
+    scale, zero_point = scales_and_zero_points(*limits, config)
+    return QParams(float(scale), int(zero_point), code_bounds(config, config.symmetric))
 
 
-def global_grid(config: QConfig) -> Grid:
-    """Relay's grid for every tensor: signed, with a step of `global_scale / 2**(bits - 1)`."""
+def global_qparams(config: QConfig) -> QParams:
+    """Relay's for every tensor: signed, with a step of `global_scale / 2**(bits - 1)`."""
     scale = scale_for(config.global_scale, 2 ** (config.byte_bits - 1), config.power2_activations)
-    return Grid(float(scale), 128, code_bounds(config, symmetric=True))
+    return QParams(float(scale), 128, code_bounds(config, symmetric=True))
 
 
-def wide_grid(limits: Range, largest_code: int, config: QConfig) -> Grid:
+def wide_qparams(limits: Range, largest_code: int, config: QConfig) -> QParams:
     """int16 has bits to spare, so it spends one on having no zero point."""
     scale = scale_for(max(-limits[0], limits[1]) or 1.0, largest_code, config.power2_activations)
-    return Grid(float(scale), 0, (-largest_code, largest_code), "int16")
+    return QParams(float(scale), 0, (-largest_code, largest_code), "int16")

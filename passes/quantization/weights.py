@@ -25,7 +25,7 @@ UNSATURATING = 64
 
 
 class Grouped(NamedTuple):
-    """The grid of weights that had four bits in their file."""
+    """The scales of weights that had four bits in their file."""
 
     shape: tuple[int, ...]
     scale: Array  # broadcasting against them along axis 0

@@ -10,7 +10,7 @@ from relayq.ir import CONST, Array, Function, Node, Op, Shape, dims
 
 WEIGHTED = (ops.conv, ops.conv_transpose, ops.dense)
 VIEWS = (ops.reshape, ops.transpose)
-# Rules look back through no more nodes than this, which keeps a sweep linear.
+# Rules look back through no more nodes than this, which keeps a pass linear.
 REACH = 6
 
 

@@ -33,11 +33,13 @@ def _first_constant(node: Node, first: dict[Hashable, Node]) -> Node:
     """A large constant is read whole only when a sample of it matches another's."""
     value = node.value
     sample = node.type, value.flat[:: value.size // _SAMPLE | 1].tobytes()
-    twin = first.setdefault(sample, node)
-    if twin is node or value.size <= _SAMPLE or twin.value is value:
-        return twin
-    if first.setdefault(twin, node) is node:  # the first match, so the twin has no digest yet
-        first[sample, _digest(twin.value)] = twin
+    earlier = first.setdefault(sample, node)
+    if earlier is node or value.size <= _SAMPLE or earlier.value is value:
+        return earlier
+    if (
+        first.setdefault(earlier, node) is node
+    ):  # the first match, so the earlier one has no digest yet
+        first[sample, _digest(earlier.value)] = earlier
     return first.setdefault((sample, _digest(value)), node)
 
 

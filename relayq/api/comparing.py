@@ -11,8 +11,8 @@ from relayq.ir import Function, IRModule, Symbolic, require_module, specialize
 from relayq.ir.function import STATE
 from relayq.ir.language import LANGUAGE
 from relayq.passes.quantization.attributes import RECIPE
+from relayq.passes.quantization.encodings import module_encodings
 from relayq.passes.quantization.layers import name_layers
-from relayq.passes.quantization.meanings import module_meanings
 from relayq.passes.quantization.pixels import with_prefixes
 from relayq.passes.quantization.preparations import preparations_of
 from relayq.report.comparison import Comparison
@@ -37,7 +37,7 @@ def compare(
     reference = _aligned(reference, qmod.main)
     attrs = {key: value for key, value in qmod.attrs.items() if key in (STATE, LANGUAGE)}
     dataset = with_carried_state(dataset, IRModule({"main": reference}, attrs))
-    return measure(reference, qmod, module_meanings(qmod), dataset)
+    return measure(reference, qmod, module_encodings(qmod), dataset)
 
 
 def _aligned(reference: Function, quantized: Function) -> Function:

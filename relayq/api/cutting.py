@@ -35,7 +35,7 @@ from relayq.ir.function import FALLBACK, trim_state
 from relayq.ops.formats import PRECISIONS
 from relayq.passes.lowering.rescales import total_fits_int32
 from relayq.passes.quantization.attributes import BORDER, BOUNDS, INNER_SUMS, RESCALED
-from relayq.passes.quantization.meanings import Meaning, module_meanings
+from relayq.passes.quantization.encodings import Encoding, module_encodings
 from relayq.passes.quantization.source_units import SourceUnits
 
 _SUGGESTIONS = 3
@@ -99,13 +99,13 @@ def _names(names: str | Iterable[str] | None, what: str) -> list[str]:
     return list(dict.fromkeys(listed))
 
 
-def _with_exposed(mod: IRModule, names: set[str]) -> tuple[Function, dict[Node, Meaning]]:
-    """The graph with a node for each of the names that lives only inside another, and meanings.
+def _with_exposed(mod: IRModule, names: set[str]) -> tuple[Function, dict[Node, Encoding]]:
+    """The graph with a node for each of the names that lives only inside another, and encodings.
 
     A requantize is split into its sum and its rounding. The codes of an equalized tensor stand
     for the source tensor, with a scale by channel.
     """
-    main, known = mod.main, module_meanings(mod)
+    main, known = mod.main, module_encodings(mod)
     holders = {holder: name for name, holder in mod.attrs.get(INNER_SUMS, ()) if name in names}
     absent, gains = names - {node.name for node in main.nodes}, SourceUnits(mod).tensor_gains
     rescaled = {name + RESCALED: name for name in absent & gains.keys()}
@@ -113,18 +113,18 @@ def _with_exposed(mod: IRModule, names: set[str]) -> tuple[Function, dict[Node, 
         return main, known
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:
-        node, meaning = old.with_inputs(inputs), known.get(old)
+        node, encoding = old.with_inputs(inputs), known.get(old)
         if old.op is ops.qnn.requantize and old.name in holders and total_fits_int32(old):
             total, shift = _total(node).replace(name=holders[old.name]), old.inputs[-1]
             unit = const(int(old.attrs["method"] == "multiply"))
             attrs = {**old.attrs, "zero_points": (0,)}
             node = old.replace(inputs=(total, unit, shift), attrs=attrs)
-            known[total] = Meaning(np.asarray(old.attrs["out_scale"] / np.exp2(shift.value)), 0)
-        if old.name in rescaled and meaning and meaning.scale is not None:
+            known[total] = Encoding(np.asarray(old.attrs["out_scale"] / np.exp2(shift.value)), 0)
+        if old.name in rescaled and encoding and encoding.scale is not None:
             node = node.replace(name=rescaled[old.name])
-            meaning = meaning._replace(scale=meaning.scale / gains[node.label])
-        if meaning:
-            known[node] = meaning
+            encoding = encoding._replace(scale=encoding.scale / gains[node.label])
+        if encoding:
+            known[node] = encoding
         return node
 
     return transform(main, visit), known

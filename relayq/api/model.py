@@ -15,7 +15,7 @@ from relayq.errors import Error, PerformanceWarning, warn
 from relayq.ir import Array, Function, IRModule, Node, Symbolic, require_module, verify
 from relayq.passes.batching import BatchSignature
 from relayq.passes.bind import BindParams
-from relayq.passes.quantization.meanings import Meaning, border_meanings
+from relayq.passes.quantization.encodings import Encoding, border_encodings
 from relayq.report.text import printable
 from relayq.report.timing import Timing, median_timing
 from relayq.runtime.executor import INTERPRETER, StepTime
@@ -70,7 +70,7 @@ class Model:
         self._run = compile_module(mod, target, threads)
         self._output_names = main.output_names
         self._may_be_slow = target != REFERENCE and not getattr(self._run, "is_native", True)
-        codes = border_meanings(mod)
+        codes = border_encodings(mod)
         self.inputs = [_info(codes, node.label, node) for node in main.params]
         self.outputs = [
             _info(codes, *pair) for pair in zip(main.output_names, main.outputs, strict=True)
@@ -207,7 +207,7 @@ def create_executor(
     return _Executor(mod, "cpu" if str(target).partition(" ")[0] == "llvm" else target, params)
 
 
-def _info(codes: Mapping[str, Meaning], name: str, node: Node) -> TensorInfo:
+def _info(codes: Mapping[str, Encoding], name: str, node: Node) -> TensorInfo:
     shape = tuple(d.name or str(d) if isinstance(d, Symbolic) else d for d in node.shape)
     if name not in codes or node.dtype.startswith("float"):
         return TensorInfo(name, shape, node.dtype)

@@ -16,9 +16,9 @@ from relayq.language.passages import written_by
 from relayq.passes.base import Pass, Sequential
 from relayq.passes.bind import BindParams, BorrowParams
 from relayq.passes.decoding import with_distribution, without_distribution
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.annotation import annotate
-from relayq.passes.quantization.annotation.rules import Ladders
+from relayq.passes.quantization.annotation.candidates import Candidates
 from relayq.passes.quantization.attributes import ACCURACY, BOUNDS, OPTIONS, RECIPE
 from relayq.passes.quantization.config import QConfig, current_qconfig, qconfig
 from relayq.passes.quantization.imported import PREQUANTIZED
@@ -54,7 +54,7 @@ class Annotate:
         named = name_tensors(mod)
         # The names count operators, so `compare` finds the same ones only in a simplified graph.
         mod = named if named.main is mod.main or Simplify()(mod).main is mod.main else mod
-        recipe = Ladders(mod.main, self.config).first_recipe()
+        recipe = Candidates(mod.main, self.config).first_recipe()
         return _with_options(annotate.Annotate(recipe)(mod), self.config)
 
     def __repr__(self) -> str:
@@ -84,7 +84,9 @@ class Calibrate:
         attrs = {
             key: value for key, value in mod.attrs.items() if key not in (RECIPE, ACCURACY, BOUNDS)
         }
-        return self._data.calibrated(IRModule({"main": markers.strip(mod.main)[0]}, attrs), config)
+        return self._data.calibrated(
+            IRModule({"main": fake_quant.strip(mod.main)[0]}, attrs), config
+        )
 
     def __repr__(self) -> str:
         return "Calibrate()"
@@ -129,7 +131,9 @@ class _Data:
         data = self
         if has_none and takes_only_text(mod) and config.calibrate_mode != "global_scale":
             data = _Data(written_by(mod, language), None)
-        return data._tuned(_judged(mod), config, metric).map_main(without_distribution)
+        return data._tuned(_with_compared_output(mod), config, metric).map_main(
+            without_distribution
+        )
 
     def _tuned(self, mod: IRModule, config: QConfig, metric: Goal | None) -> IRModule:
         self.require_for(config)
@@ -223,7 +227,7 @@ def profile(
     With an `executor`, the dataset is read here and its batches run on the executor's workers,
     one thread each. Each is sent the model once, and needs relayq installed.
     """
-    mod = _judged(with_state(simplified(mod, params), state))
+    mod = _with_compared_output(with_state(simplified(mod, params), state))
     function, batches = mod.main, with_carried_state(dataset, mod)
     if executor is None:
         found = observe(function, tensors_to_profile(function), batches)
@@ -241,8 +245,8 @@ def _preparations(dataset: Any) -> list[Preparation]:
     return dataset.preparations if isinstance(dataset, Dataset) else []
 
 
-def _judged(mod: IRModule) -> IRModule:
-    """A language model is judged by its distribution over tokens, not by its logits or cache."""
+def _with_compared_output(mod: IRModule) -> IRModule:
+    """A language model is validated on its distribution over tokens, not its logits or cache."""
     return mod.map_main(with_distribution) if language_of(mod) else mod
 
 

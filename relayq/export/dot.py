@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from relayq.host.files import PathLike, atomic_write
 from relayq.ir import ITEM, VAR, Function, IRModule, Node, TensorType, require_module
 from relayq.ops import qnn
-from relayq.passes.quantization.meanings import Meaning, meanings, module_meanings
+from relayq.passes.quantization.encodings import Encoding, encodings, module_encodings
 from relayq.report.text import printable, scale_text
 
 # Blue and orange stay apart for every common kind of colour blindness.
@@ -48,7 +48,7 @@ def _graph(mod: IRModule) -> Iterator[str]:
     while pending:
         function, title, holder = pending.popleft()
         names = {node: f"n{next(numbers)}" for node in function.nodes}
-        lines = _function(function, names, meanings(function) if holder else module_meanings(mod))
+        lines = _function(function, names, encodings(function) if holder else module_encodings(mod))
         if holder is None:
             yield from (f"  {line}" for line in lines)
         else:
@@ -65,7 +65,7 @@ def _graph(mod: IRModule) -> Iterator[str]:
 
 
 def _function(
-    function: Function, names: dict[Node, str], known: dict[Node, Meaning]
+    function: Function, names: dict[Node, str], known: dict[Node, Encoding]
 ) -> Iterator[str]:
     def edge(source: Node, target: str) -> str:
         lines = [str(source.type), *_scale_lines(known.get(source))]
@@ -85,7 +85,7 @@ def _function(
         yield edge(node, end)
 
 
-def _description(node: Node, known: dict[Node, Meaning]) -> Iterator[str]:
+def _description(node: Node, known: dict[Node, Encoding]) -> Iterator[str]:
     if node.op is not VAR:
         yield node.attrs["kind"] if node.op.name == "onnx.reference" else node.op.name
     if node.op is VAR or node.label != node.op.name:
@@ -98,22 +98,22 @@ def _description(node: Node, known: dict[Node, Meaning]) -> Iterator[str]:
         yield from _scale_lines(known.get(constant))[:1]
 
 
-def _scale_lines(meaning: Meaning | None) -> list[str]:
-    if meaning is None:
+def _scale_lines(encoding: Encoding | None) -> list[str]:
+    if encoding is None:
         return []
-    if meaning.scale is None:
+    if encoding.scale is None:
         return ["scale found at run time"]
-    zero_point = "varies" if meaning.zero_point is None else meaning.zero_point
-    return [f"scale {scale_text(meaning.scale)}", f"zero point {zero_point}"]
+    zero_point = "varies" if encoding.zero_point is None else encoding.zero_point
+    return [f"scale {scale_text(encoding.scale)}", f"zero point {zero_point}"]
 
 
-def _colour(node: Node, known: dict[Node, Meaning]) -> str:
+def _colour(node: Node, known: dict[Node, Encoding]) -> str:
     if node.op in (qnn.quantize, qnn.dequantize, qnn.quantize_rows):
         return _CONVERSION
     return _INTEGER if node.op.name.startswith("qnn.") else _tint(node, known)
 
 
-def _tint(node: Node, known: dict[Node, Meaning]) -> str:
+def _tint(node: Node, known: dict[Node, Encoding]) -> str:
     types = [node.type] if isinstance(node.type, TensorType) else node.type
     if any("float" in kind.dtype for kind in types):
         return _FLOAT

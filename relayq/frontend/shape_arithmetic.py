@@ -70,8 +70,8 @@ class ShapeArithmetic:
         self.static.add(node)
         self._values[node] = value
 
-    def share(self, node: Node, twin: Node) -> None:
-        self._values[twin] = self.value(node)
+    def share(self, node: Node, other: Node) -> None:
+        self._values[other] = self.value(node)
 
     def assume_lengths(self, shape: tuple[Dim, ...]) -> None:
         """The sizes of a real tensor are not negative, whatever their expressions suggest."""

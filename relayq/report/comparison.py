@@ -48,7 +48,7 @@ class Comparison:
     def verdict(self, on: str | None = None) -> list[str]:
         """The lines that come first. `on` is what to call the data."""
         on = on or f"{self.calls:,} call{'s' * (self.calls != 1)}"
-        lines = self._verdict.lines(self.outputs, self._culprits(), on)
+        lines = self._verdict.lines(self.outputs, self._worst_layers(), on)
         if self.beyond_range:
             lines.append(
                 f"Calls far beyond the calibrated range: {self.beyond_range:,}. These figures show "
@@ -57,7 +57,7 @@ class Comparison:
         return lines
 
     def _repr_html_(self) -> str:
-        return page.fragment(self.layers, self.outputs, self.verdict(), self._culprits())
+        return page.fragment(self.layers, self.outputs, self.verdict(), self._worst_layers())
 
     def __repr__(self) -> str:
         cells, remarks = [x.cells() for x in self.layers], (x.remarks for x in self.layers)
@@ -68,7 +68,7 @@ class Comparison:
         )
         return "\n\n".join(filter(None, blocks))
 
-    def _culprits(self) -> list[LayerError]:
+    def _worst_layers(self) -> list[LayerError]:
         """A float layer differs only by the order of its sums, which is nobody's fault."""
         worst = self.worst(len(self.layers))
         return [x for x in worst if x.is_integer or x.clipped is not None][:SHOWN]

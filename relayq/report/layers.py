@@ -12,7 +12,7 @@ from relayq.ir import Array, IRModule, Origin, Sizes, require_module
 from relayq.ops import int4
 from relayq.ops.formats import PRECISIONS
 from relayq.ops.linear import attention_macs
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.attributes import SIZES
 from relayq.passes.quantization.layers import Layer, count, find_layers, name_layers, node_macs
 from relayq.passes.quantization.recipe import choices_of
@@ -94,7 +94,7 @@ def _rows(layer: Layer, reasons: Mapping[str, str], sizes: Sizes) -> Iterator[La
         yield _integer_row(layer, macs, reasons.get(layer.name, ""))
         return
     reason = reasons.get(layer.name) or "The module is not quantized."
-    if any(map(markers.weights_of, node.inputs)):
+    if any(map(fake_quant.weights_of, node.inputs)):
         reason = "Its rounding to int8 is only simulated."
     if node.op is not ops.attention:
         bits = next((8 * x.value.itemsize for x in node.inputs[1:2] if x.is_const), None)

@@ -18,7 +18,7 @@ from relayq.passes.quantization.traits import is_float32
 from relayq.report.comparison import Comparison
 from relayq.report.errors import Histogram, LayerError, OutputError
 from relayq.report.layers import LayerRow, layers
-from relayq.report.probes import Meanings, Pairing, Probe
+from relayq.report.probes import Encodings, Pairing, Probe
 from relayq.report.verdict import Verdict
 from relayq.tuning.recordings import Recordings
 from relayq.tuning.running import compiled
@@ -26,10 +26,10 @@ from relayq.tuning.running import compiled
 _BINS = 64
 
 
-def measure(reference: Function, qmod: IRModule, meanings: Meanings, dataset: Any) -> Comparison:
+def measure(reference: Function, qmod: IRModule, encodings: Encodings, dataset: Any) -> Comparison:
     """`reference` is the simplified float graph, with the inputs and outputs of `qmod`."""
     quantized, rows = qmod.main, layers(qmod)
-    pairing = Pairing(reference, quantized, meanings)
+    pairing = Pairing(reference, quantized, encodings)
     watches = _watches(rows, quantized, pairing)
     distinct = list(dict.fromkeys(watches))
     ends = [(x, pairing.real(y)) for x, y in zip(reference.outputs, quantized.outputs, strict=True)]
@@ -175,9 +175,9 @@ class _Watch:
             new = Statistics.of(exact[self._input][None])
             self._statistics = self._statistics.merge(new) if self._statistics else new
         if self._rounding:
-            values, grid = exact[self._rounding.values], self._rounding.grid
+            values, qparams = exact[self._rounding.values], self._rounding.qparams
             # Within half a step of the ends a value is only rounded.
-            (low, high), slack = grid.range, grid.scale / 2
+            (low, high), slack = qparams.range, qparams.scale / 2
             self._clipped += int(np.count_nonzero((values < low - slack) | (values > high + slack)))
 
     def result(self, row: LayerRow) -> LayerError:
@@ -185,7 +185,7 @@ class _Watch:
         return LayerError(
             **vars(row),
             input_tensor=None if self._input is None else self._input.name,
-            input_range=rounding.grid.range
+            input_range=rounding.qparams.range
             if rounding and rounding.values is self._input
             else None,
             clipped=self._clipped / seen.size if rounding and seen and seen.size else None,

@@ -13,13 +13,13 @@ from relayq.ir import Array, Function, Node, Role, TensorType, const, walk
 from relayq.ops import qnn
 from relayq.ops.formats import PRECISIONS, code_range
 from relayq.ops.simulation import bias_correction, simulated_quantize
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.layers import bodies, find_layers, nested_nodes
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 from relayq.passes.quantization.traits import is_float32
 
 # The scale and zero point of each integer tensor. None is a value found at run time.
-Meanings = Mapping[Node, tuple[Array | None, int | None]]
+Encodings = Mapping[Node, tuple[Array | None, int | None]]
 
 
 class Probe(NamedTuple):
@@ -32,38 +32,38 @@ class Probe(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """A grid, and the exact values that are rounded to it."""
+    """Exact values, and the parameters with which they are rounded."""
 
     values: Node  # the float layer's input or, where that is rescaled first, the result
-    grid: Grid
+    qparams: QParams
 
 
 class Pairing:
     """A float function and its quantized form. Tensors that share a name stand for equal values."""
 
-    def __init__(self, reference: Function, quantized: Function, meanings: Meanings) -> None:
+    def __init__(self, reference: Function, quantized: Function, encodings: Encodings) -> None:
         self._quantized = quantized
-        self._meanings = {
+        self._encodings = {
             node: (scale, zero_point)
-            for node, (scale, zero_point) in meanings.items()
+            for node, (scale, zero_point) in encodings.items()
             if scale is not None and zero_point is not None
         }
         self._bounds = _code_bounds(quantized)
-        self._twins = self._find_twins(reference)
+        self._counterparts = self._find_counterparts(reference)
         self._exact = dict(zip(quantized.params, reference.params, strict=True))
-        self._exact |= {x: self._encoded(x) for x in self._twins if x.dtype != "int32"}
+        self._exact |= {x: self._encoded(x) for x in self._counterparts if x.dtype != "int32"}
         self._alone: dict[Node, Node] = {}
         for node in quantized.nodes:
             operands = [self._exact.get(x, self._alone[x]) for x in node.inputs]
             self._alone[node] = node.with_inputs(operands)
-        self._nearest = self._find_nearest_twins()
+        self._nearest = self._find_nearest_counterparts()
         self._layers_at = _layers_by_last_node(quantized)
         self._sites = {name: node for node, names in self._layers_at.items() for name in names}
         self._float_inputs, self._inputs = _layer_inputs(reference), _layer_inputs(quantized)
         self._probes: dict[Node, Probe] = {}
 
     def probe(self, layer: str) -> Probe | None:
-        """At the layer's result or, if that has no float twin, at the next tensor that has."""
+        """At the layer's result or, if that has no float counterpart, at the next that has."""
         end = self._nearest.get(self._sites[layer])
         if end is None:
             return None
@@ -71,7 +71,7 @@ class Pairing:
             span = [*walk(end.inputs, self._exact), end]
             layers = tuple(name for node in span for name in self._layers_at.get(node, ()))
             own, accumulated = (self._unrounded(end, form) for form in (self._alone[end], end))
-            self._probes[end] = Probe(self._twins[end], own, accumulated, layers)
+            self._probes[end] = Probe(self._counterparts[end], own, accumulated, layers)
         return self._probes[end]
 
     def float_input(self, layer: str) -> Node | None:
@@ -80,71 +80,75 @@ class Pairing:
     def rounding(self, layer: str) -> Rounding | None:
         """How a layer's input is rounded, if its scale is static."""
         data, wanted = self._inputs.get(layer), self._float_inputs.get(layer)
-        grid = None if data is None else self._grid(data)
-        if data is None or wanted is None or grid is None:
+        qparams = None if data is None else self._qparams(data)
+        if data is None or wanted is None or qparams is None:
             return None
         if self._stands_for(data, wanted):
-            return Rounding(wanted, grid)
+            return Rounding(wanted, qparams)
         if data.op not in (qnn.quantize, simulated_quantize):
             return None
         rescaled = data.inputs[0]
-        return Rounding(self._exact.get(rescaled, self._alone[rescaled]), grid)
+        return Rounding(self._exact.get(rescaled, self._alone[rescaled]), qparams)
 
     def real(self, node: Node, form: Node | None = None) -> Node:
         """The values that a tensor's integers stand for; `form` computes it another way."""
         form = node if form is None else form
-        if node not in self._meanings or node.dtype.startswith("float"):
+        if node not in self._encodings or node.dtype.startswith("float"):
             return form
-        scale, zero_point = self._meanings[node]
+        scale, zero_point = self._encodings[node]
         return qnn.dequantize(form, const(scale, "float32"), zero_point=zero_point)
 
-    def _grid(self, node: Node) -> Grid | None:
-        if node.dtype not in PRECISIONS or node not in self._meanings:
-            return markers.grid_of(node)
-        scale, zero_point = self._meanings[node]
+    def _qparams(self, node: Node) -> QParams | None:
+        if node.dtype not in PRECISIONS or node not in self._encodings:
+            return fake_quant.qparams_of(node)
+        scale, zero_point = self._encodings[node]
         if scale.size != 1:
             return None
-        return Grid(scale.item(), zero_point, self._bounds[node], node.dtype)
+        return QParams(scale.item(), zero_point, self._bounds[node], node.dtype)
 
     def _stands_for(self, node: Node, wanted: Node) -> bool:
         """Follow roundings, and moves that the two graphs share, back to a tensor with a name."""
-        while node not in self._twins:
+        while node not in self._counterparts:
             if node.op is wanted.op and node.op.quantization is Role.SAME_SCALE:
                 wanted = wanted.inputs[0]
             elif node.op not in (qnn.quantize, simulated_quantize):
                 return False
             node = node.inputs[0]
-        return self._twins[node] is wanted
+        return self._counterparts[node] is wanted
 
-    def _find_twins(self, reference: Function) -> dict[Node, Node]:
+    def _find_counterparts(self, reference: Function) -> dict[Node, Node]:
         named = {node.name: node for node in reversed(reference.nodes)}
         outputs = dict(zip(self._quantized.outputs, reference.outputs, strict=True))
-        twins = {}
+        counterparts = {}
         for node in self._quantized.nodes:
-            twin = named.get(node.name) if node.name else outputs.get(node)
-            if twin is None or node.is_const or not isinstance(node.type, TensorType):
+            counterpart = named.get(node.name) if node.name else outputs.get(node)
+            if counterpart is None or node.is_const or not isinstance(node.type, TensorType):
                 continue
-            if not is_float32(twin) or twin.shape != node.shape:
+            if not is_float32(counterpart) or counterpart.shape != node.shape:
                 continue
             unfinished = any(_adds_bias(x, node) for x in self._quantized.readers[node])
-            coded = node.dtype in (*PRECISIONS, "int32") and node in self._meanings
+            coded = node.dtype in (*PRECISIONS, "int32") and node in self._encodings
             if (is_float32(node) or coded) and not unfinished:
-                twins[node] = twin
-        return twins
+                counterparts[node] = counterpart
+        return counterparts
 
-    def _find_nearest_twins(self) -> dict[Node, Node]:
+    def _find_nearest_counterparts(self) -> dict[Node, Node]:
         nearest: dict[Node, Node] = {}
         for node in reversed(self._quantized.nodes):
             later = [nearest[x] for x in self._quantized.readers[node] if x in nearest]
-            if node in self._twins or later:
-                nearest[node] = node if node in self._twins else later[0]
+            if node in self._counterparts or later:
+                nearest[node] = node if node in self._counterparts else later[0]
         return nearest
 
     def _encoded(self, node: Node) -> Node:
         if node.dtype not in PRECISIONS:
-            return self._twins[node]
-        scale, zero_point = self._meanings[node]
-        operands = (self._twins[node], const(scale, "float32"), const(zero_point, node.dtype))
+            return self._counterparts[node]
+        scale, zero_point = self._encodings[node]
+        operands = (
+            self._counterparts[node],
+            const(scale, "float32"),
+            const(zero_point, node.dtype),
+        )
         return qnn.quantize(*operands, bounds=self._bounds[node])
 
     def _unrounded(self, node: Node, form: Node) -> Node:
@@ -160,11 +164,11 @@ class Pairing:
             times = factor.value.astype(np.float64)
             times = np.exp2(times) if node.attrs["method"] == "shift" else times
             terms.append(qnn.dequantize(x, const(times * step, "float32"), zero_point=zero_point))
-        total, twin = functools.reduce(ops.add, terms), self._twins[node]
+        total, counterpart = functools.reduce(ops.add, terms), self._counterparts[node]
         clamps = []
-        while twin.op.quantization is Role.CLAMP:
-            clamps.append(twin)
-            twin = twin.inputs[0]
+        while counterpart.op.quantization is Role.CLAMP:
+            clamps.append(counterpart)
+            counterpart = counterpart.inputs[0]
         for clamp in reversed(clamps):
             total = clamp.op(total, **clamp.attrs)
         return total

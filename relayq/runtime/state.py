@@ -125,8 +125,8 @@ class State:
             if param.label in given:
                 state.append(given[param.label].copy())
                 continue
-            shape = [_at_ones(dim, sizes) for dim in param.shape]
-            nbytes = np.dtype(param.dtype).itemsize * _at_ones(param.tensor.size, sizes)
+            shape = [at_ones(dim, sizes) for dim in param.shape]
+            nbytes = np.dtype(param.dtype).itemsize * at_ones(param.tensor.size, sizes)
             require_memory(nbytes, f"the state {param.label!r}")
             state.append(np.full(shape, zero, param.dtype))
         if chunk is not None and given:
@@ -220,7 +220,7 @@ def _grows(old: Dim, new: Dim) -> bool:
     """True of a concatenation and of a sliding window, and not of a batch that passes through."""
     name = _name(old)
     try:
-        return name is not None and name in dims.symbols(new) and _at_ones(new, {name: 0}) > 0
+        return name is not None and name in dims.symbols(new) and at_ones(new, {name: 0}) > 0
     except Error:  # it divides by the size, which then cannot start empty
         return False
 
@@ -229,7 +229,7 @@ def _name(dim: Dim) -> str | None:
     return dim.name if isinstance(dim, Symbolic) else None
 
 
-def _at_ones(dim: Dim, sizes: Mapping[str, Dim]) -> int:
+def at_ones(dim: Dim, sizes: Mapping[str, Dim]) -> int:
     """Its value if each symbol that `sizes` lacks is 1."""
     return fixed([dims.substitute(dim, {**dict.fromkeys(dims.symbols(dim), 1), **sizes})])[0]
 

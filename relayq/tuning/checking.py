@@ -11,10 +11,15 @@ from relayq.passes.quantization.layers import nested_nodes
 from relayq.passes.quantization.realization.realize import Realize
 from relayq.passes.simplification import FoldConstant
 from relayq.tuning import costs
+from relayq.tuning.compared import (
+    behind_outputs,
+    compared_in_annotated,
+    compared_labels,
+    compared_tensors,
+)
 from relayq.tuning.constants import CHECK_WORK, FEWEST_CHECKS, MOST_CHECKS, SEARCH_WORK
+from relayq.tuning.data_split import DataSplit
 from relayq.tuning.drift import Replay
-from relayq.tuning.evidence import Evidence
-from relayq.tuning.judged import behind_outputs, judged_labels, judged_tensors, marked_counterparts
 from relayq.tuning.noise import Noise, Signal, decibels, measure, pooled
 from relayq.tuning.running import Runner, compiled
 
@@ -25,33 +30,35 @@ _NAMED_MODE_SHARE = 1 / 6
 class Checker:
     """Runs as many samples as a model's size allows, the held-out ones first."""
 
-    def __init__(self, mod: IRModule, evidence: Evidence, config: QConfig) -> None:
+    def __init__(self, mod: IRModule, split: DataSplit, config: QConfig) -> None:
         function = mod.main
         self._config, self._function = config, function
-        self.judged = judged_tensors(function)
-        self.labels = judged_labels(function, self.judged)
-        every = evidence.samples
+        self.compared = compared_tensors(function)
+        self.labels = compared_labels(function, self.compared)
+        every = split.samples
         self.signals = [
             Signal(tensor, (sample.results[index] for sample in every))
-            for index, tensor in enumerate(self.judged if every else ())
+            for index, tensor in enumerate(self.compared if every else ())
         ]
         nodes = (node for node, _ in nested_nodes(function))
-        each = costs.run_cost(nodes, STATIC_UINT8, evidence.profile.sizes)
+        each = costs.run_cost(nodes, STATIC_UINT8, split.profile.sizes)
         is_rough = config.calibrate_mode != "auto" and not config.has_budget
         runs = max(int(CHECK_WORK * _NAMED_MODE_SHARE**is_rough / each), 2)
         self.samples = every[:runs]
-        self._replay = Replay(mod, self.judged, evidence.profile.excerpt[:runs])
-        self.held_out = min(len(evidence.held_out), len(self.samples))
+        self._replay = Replay(mod, self.compared, split.profile.excerpt[:runs])
+        self.held_out = min(len(split.held_out), len(self.samples))
         one_check = each * (len(self.samples) + len(self._replay.steps)) + costs.compile_cost(
             function
         )
         self.affordable = int(np.clip(SEARCH_WORK / one_check, FEWEST_CHECKS, MOST_CHECKS))
 
     def runner(self, calibrated: IRModule) -> Runner:
-        """The integer graph, as far as the tensors that are judged, and then any state."""
+        """The integer graph, as far as the tensors that are compared, and then any state."""
         main = calibrated.main
-        judged = Function(main.params, [*marked_counterparts(main), *self._replay.state_of(main)])
-        realized = Realize(**vars(self._config))(calibrated.with_main(judged)).main
+        compared = Function(
+            main.params, [*compared_in_annotated(main), *self._replay.state_of(main)]
+        )
+        realized = Realize(**vars(self._config))(calibrated.with_main(compared)).main
         return compiled(FoldConstant().run(realized))
 
     def noise(self, calibrated: IRModule) -> Noise:
@@ -71,7 +78,7 @@ class Checker:
     def estimates(self, noise: Noise) -> dict[str, float]:
         """In dB, for each output that could be measured on held-out samples."""
         found = {}
-        for name, indices in behind_outputs(self._function, self.judged).items():
+        for name, indices in behind_outputs(self._function, self.compared).items():
             if self.held_out and indices and not set(indices) & set(noise.unmeasured):
                 found[name] = round(decibels(float(noise.ratios[indices].max())), 1)
         return found

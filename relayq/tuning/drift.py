@@ -18,25 +18,25 @@ _MEASURED_STEPS = 32
 class Replay:
     """A profile's consecutive chunks, run as a stream in which each model carries its own state."""
 
-    def __init__(self, mod: IRModule, judged: Sequence[Node], excerpt: Excerpt) -> None:
-        main, self._count = mod.main, len(judged)
+    def __init__(self, mod: IRModule, compared: Sequence[Node], excerpt: Excerpt) -> None:
+        main, self._count = mod.main, len(compared)
         self._state = State(main, pairs_of(mod))
         self._signatures = Signature(main), Signature(self._state.chunk)
-        self.steps = excerpt if self._state.pairs and judged else ()
+        self.steps = excerpt if self._state.pairs and compared else ()
         self._expected: list[Sequence[Array]] = []
         if self.steps:
-            run = compiled(Function(main.params, [*judged, *self.state_of(main)]))
+            run = compiled(Function(main.params, [*compared, *self.state_of(main)]))
             try:
                 self._expected = list(self._measured(run))
             except Error:  # the profile was made at another batch size, or with another state
                 self.steps = ()
 
     def state_of(self, function: Function) -> Sequence[Node]:
-        """What a runner for `results` must give after the judged tensors."""
+        """What a runner for `results` must give after the compared tensors."""
         return self._state.next_state(function.outputs) if self.steps else ()
 
     def results(self, run: Runner) -> Iterator[tuple[Sequence[Array], Sequence[Array]]]:
-        """The judged tensors of the float model and of `run`, at the steps that are measured."""
+        """The compared tensors of the float model and of `run`, at the steps that are measured."""
         return zip(self._expected, self._measured(run), strict=True)
 
     def _measured(self, run: Runner) -> Iterator[Sequence[Array]]:

@@ -11,13 +11,13 @@ from relayq import ops
 from relayq.ir import Array, IRModule, Node, walk
 from relayq.ops import recurrent
 from relayq.passes.batching import find_batch
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.attributes import BOUNDS
 from relayq.passes.quantization.bounds import Bounds
 from relayq.passes.quantization.layers import bodies, nested_nodes
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
 from relayq.runtime.state import pairs_of
-from relayq.tuning.evidence import Evidence, never_varied
+from relayq.tuning.data_split import DataSplit, never_varied
 
 # A tenth past the range clips too little to matter. Two fifths do, however long the data's tail.
 _SLACK, _MOST_SLACK = 1.1, 1.4
@@ -34,7 +34,7 @@ _STATE_SLACK = 2.0
 _SQUASHING = (ops.tanh, ops.sigmoid, *recurrent.INTEGER_FORMS)
 
 
-def with_bounds(calibrated: IRModule, plain: IRModule, evidence: Evidence) -> IRModule:
+def with_bounds(calibrated: IRModule, plain: IRModule, split: DataSplit) -> IRModule:
     """Record them for each float input that a static scale depends on."""
     main = calibrated.main
     rounded = set(walk(filter(_has_static_scale, main.nodes)))
@@ -44,16 +44,16 @@ def with_bounds(calibrated: IRModule, plain: IRModule, evidence: Evidence) -> IR
     felt = set(walk(filter(_has_static_scale, main.nodes), squashed)) if state else rounded
     rounded -= {x for x, pair in state.items() if pair.growing_axes or x not in felt}
     indices = [i for i, x in enumerate(main.params) if x in rounded and x.dtype == "float32"]
-    if not (indices and evidence.samples):
+    if not (indices and split.samples):
         return calibrated
-    by_sample, seen = find_batch(plain.main).size is not None, evidence.profile.by_node(plain.main)
+    by_sample, seen = find_batch(plain.main).size is not None, split.profile.by_node(plain.main)
     found = []
     for index in indices:
         param = plain.main.params[index]
         if main.params[index] in state:
             found.append(_of_state(param, by_sample, seen.get(param)))
             continue
-        arrays = [sample.inputs[index] for sample in evidence.samples]
+        arrays = [sample.inputs[index] for sample in split.samples]
         arrays = [x[None] for batch in arrays for x in batch] if by_sample else arrays
         found.append(measure(param, [x for x in arrays if x.size], by_sample, seen.get(param)))
     rows = [tuple(bounds) for bounds in found if bounds]
@@ -70,7 +70,7 @@ def _of_state(param: Node, by_sample: bool, seen: Statistics | None) -> Bounds |
 
 def _has_static_scale(node: Node) -> bool:
     inner = (x for body in bodies(node) for x, _ in nested_nodes(body))
-    return any(map(markers.static_grid_of, (node, *inner)))
+    return any(map(fake_quant.static_qparams_of, (node, *inner)))
 
 
 def measure(

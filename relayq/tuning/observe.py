@@ -14,7 +14,7 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, Node, TensorType
 from relayq.passes.batching import BatchSignature
 from relayq.passes.quantization.annotation.annotate import Plan
-from relayq.passes.quantization.annotation.rules import Ladders
+from relayq.passes.quantization.annotation.candidates import Candidates
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis, count, is_layer
 from relayq.passes.quantization.profiling.dataset import Census, batches
@@ -29,7 +29,7 @@ from relayq.passes.quantization.profiling.profile import (
 from relayq.passes.quantization.profiling.statistics import HUGE, Statistics
 from relayq.passes.quantization.traits import is_float32
 from relayq.runtime.shapes import bind_sizes
-from relayq.tuning.judged import judged_tensors
+from relayq.tuning.compared import compared_tensors
 from relayq.tuning.running import (
     Runner,
     compiled,
@@ -54,7 +54,7 @@ def tensors_to_profile(function: Function, config: QConfig | None = None) -> lis
     else:
         configs = [config, *configs * (config.calibrate_mode == "auto" or config.has_budget)]
     rounded = set().union(
-        *(Plan(function, Ladders(function, each).first_recipe()).rounded for each in configs)
+        *(Plan(function, Candidates(function, each).first_recipe()).rounded for each in configs)
     )
     return [node for node in function.nodes if node in rounded]
 
@@ -87,7 +87,7 @@ class Observer:
     ) -> None:
         self._ranges_only = ranges_only
         self._params, self._fingerprint = function.params, fingerprint(function)
-        self._keys, self._judged = tensor_keys(function), judged_tensors(function)
+        self._keys, self._compared = tensor_keys(function), compared_tensors(function)
         axes: dict[Node, set[int]] = {node: set() for node in (*function.params, *tensors)}
         for layer in filter(is_layer, function.nodes):
             data, others = layer.inputs[0], layer.inputs[1:]
@@ -96,9 +96,9 @@ class Observer:
                 fixed = axis < data.rank and isinstance(data.shape[axis], int)
                 axes.setdefault(data, set()).update([axis] * fixed)
         self._axes = {x: found for x, found in axes.items() if is_float32(x) and x in self._keys}
-        wanted = dict.fromkeys([*self._judged, *self._axes])
+        wanted = dict.fromkeys([*self._compared, *self._axes])
         self._computed = [node for node in wanted if node not in function.params]
-        summarised = self._axes.keys() - set(self._judged) if ranges_only else ()
+        summarised = self._axes.keys() - set(self._compared) if ranges_only else ()
         self._run = _summarising(function, self._computed, summarised, threads)
         # What comes after these, such as a detector's choice of boxes, may mix the samples.
         shown = Function(function.params, self._computed, conditions=function.conditions)
@@ -116,7 +116,7 @@ class Observer:
                 inputs = tuple(array.copy() for array in arrays)  # a loader may reuse its buffer
                 values = dict(zip(nodes, (*inputs, *self._run(inputs)), strict=True))
                 tally.add([values[node] for node in self._axes])
-                sample = Sample(inputs, tuple(values[node] for node in self._judged))
+                sample = Sample(inputs, tuple(values[node] for node in self._compared))
                 samples = choose_samples({**samples, sample.key: sample})
         return Profile(self._fingerprint, tally.total(), sizes, samples)
 
@@ -218,7 +218,7 @@ def rebatched(profile: Profile, function: Function) -> Profile:
             "the profile's samples do not fit this model, and its first axis is not proved to be "
             f"a batch: {signature.batch.doubt}"
         )
-    run, regrouped = compiled(Function(function.params, judged_tensors(function))), {}
+    run, regrouped = compiled(Function(function.params, compared_tensors(function))), {}
     try:
         rows = [np.concatenate(arrays) for arrays in zip(*(s.inputs for s in samples), strict=True)]
         for start in range(0, len(rows[0]), batch or 1):

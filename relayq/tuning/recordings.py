@@ -14,7 +14,7 @@ from relayq.errors import Error
 from relayq.ir import Array, Function, IRModule
 from relayq.ir.language import language_of
 from relayq.passes.batching import BatchSignature
-from relayq.passes.quantization.meanings import zero_points
+from relayq.passes.quantization.encodings import zero_points
 from relayq.passes.quantization.profiling.dataset import Batch, arrays_of, items_of
 from relayq.passes.quantization.profiling.profile import SAMPLE_BYTES, Profile
 from relayq.runtime.state import State, pairs_of

@@ -18,9 +18,9 @@ from relayq.passes.quantization.recipe import Recipe
 from relayq.tuning.constants import CHANCE_DB, RUINED_DB, SURPRISE_DB
 from relayq.tuning.costs import Border
 from relayq.tuning.goals import Goal, Verdict
+from relayq.tuning.layerwise import Site, Step
 from relayq.tuning.noise import Noise, ratio_at
 from relayq.tuning.sensitivity import Unit
-from relayq.tuning.twins import Site, Step
 
 # A recipe that passes is taken once none can be cheaper by more than this share of its time.
 _NEGLIGIBLE_TIME = 0.01

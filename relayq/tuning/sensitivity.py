@@ -25,56 +25,56 @@ from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.simplification import FoldConstant
 from relayq.tuning import costs
 from relayq.tuning.checking import Checker
+from relayq.tuning.compared import compared_tensors
 from relayq.tuning.constants import (
     FEWEST_SENSITIVITY_SAMPLES,
     MOST_SENSITIVITY_SAMPLES,
     MOST_UNITS,
     SENSITIVITY_WORK,
 )
-from relayq.tuning.judged import judged_tensors
+from relayq.tuning.layerwise import LayerwiseSimulation, Site, Step
 from relayq.tuning.noise import Errors, measure, pooled
 from relayq.tuning.running import compiled, showing
-from relayq.tuning.twins import Site, Step, Twins
 
 # Each part of the graph is compiled once, and its runs start from the tensors that reach it.
 _PARTS = 8
 
 
 class Unit(NamedTuple):
-    """Layers that climb their ladders together: one, or several in a large model."""
+    """Layers that change formats together: one, or several in a large model."""
 
     steps: tuple[Step, ...]  # the format of each, from now to the most precise
     noises: tuple[Array, ...] = ()  # of each step, as `Noise.ratios`
 
 
 def sensitivities(
-    twins: Twins,
-    ladders: Mapping[Site, Sequence[Format]],
+    simulation: LayerwiseSimulation,
+    candidates: Mapping[Site, Sequence[Format]],
     checker: Checker,
     sizes: Mapping[str, int],
     advance: Callable[[float], object],
     by_kind: bool = False,
 ) -> list[Unit]:
-    """Each ladder starts at its site's present format. `advance` is told the share that is done.
+    """Candidates start at their site's present format. `advance` is told the share done.
 
     In a stack of equal blocks, a layer is more like those of its kind than like its neighbours.
     """
-    function, names = twins.function, list(ladders)
-    runs = sum(each.is_integer for name in names for each in ladders[name])
+    function, names = simulation.function, list(candidates)
+    runs = sum(each.is_integer for name in names for each in candidates[name])
     # A run starts halfway through the graph on average, and has some layers twice.
     each = 0.7 * costs.run_cost((node for node, _ in nested_nodes(function)), FLOAT32, sizes)
     affordable = SENSITIVITY_WORK / each / max(runs, 1)
     count = int(np.clip(affordable, FEWEST_SENSITIVITY_SAMPLES, MOST_SENSITIVITY_SAMPLES))
     together = max(math.ceil(count / affordable), math.ceil(len(names) / MOST_UNITS), 1)
-    kinds = _kinds(twins.sites(), names) if by_kind else [names]
+    kinds = _kinds(simulation.sites(), names) if by_kind else [names]
     runs_of_sites = (
         kind[n : n + together] for kind in kinds for n in range(0, len(kind), together)
     )
-    units = [_unit(some, ladders) for some in runs_of_sites]
+    units = [_unit(some, candidates) for some in runs_of_sites]
     measured, step = [], max(math.ceil(len(units) / _PARTS), 1)
     for start in range(0, len(units), step):
         part = units[start : start + step]
-        measured += _measured(function, part, twins, checker, checker.samples[:count])
+        measured += _measured(function, part, simulation, checker, checker.samples[:count])
         advance(len(part) / len(units))
     return measured
 
@@ -87,12 +87,12 @@ def _kinds(nodes: Mapping[Site, Sequence[Node]], names: Sequence[Site]) -> list[
     return list(alike.values())
 
 
-def _unit(names: Sequence[Site], ladders: Mapping[Site, Sequence[Format]]) -> Unit:
-    """Ladders of different lengths are aligned at their tops."""
-    height = max(len(ladders[name]) for name in names)
+def _unit(names: Sequence[Site], candidates: Mapping[Site, Sequence[Format]]) -> Unit:
+    """Lists of different lengths are aligned at their most precise formats."""
+    height = max(len(candidates[name]) for name in names)
     return Unit(
         tuple(
-            {name: ladders[name][max(len(ladders[name]) - left, 0)] for name in names}
+            {name: candidates[name][max(len(candidates[name]) - left, 0)] for name in names}
             for left in range(height, 0, -1)
         )
     )
@@ -101,14 +101,14 @@ def _unit(names: Sequence[Site], ladders: Mapping[Site, Sequence[Format]]) -> Un
 def _measured(
     function: Function,
     units: Sequence[Unit],
-    twins: Twins,
+    simulation: LayerwiseSimulation,
     checker: Checker,
     samples: Sequence[Sample],
 ) -> list[Unit]:
     steps = [step for unit in units for step in unit.steps]
     selector = variable("step", TensorType((), "int64"))
-    judged = Function(function.params, judged_tensors(function))
-    switched = twins.switched(judged, selector, steps)
+    compared = Function(function.params, compared_tensors(function))
+    switched = simulation.switched(compared, selector, steps)
     entries = _entries(switched, selector)
     params = [variable(None, x.tensor) for x in entries]
     outputs = substitute(switched.outputs, dict(zip(entries, params, strict=True)))

@@ -19,12 +19,12 @@ from relayq.passes.quantization.realization.sharing import sharing_weights
 from relayq.passes.quantization.recipe import Recipe
 from relayq.tuning.building import Builder
 from relayq.tuning.checking import Checker
-from relayq.tuning.evidence import weigh
+from relayq.tuning.data_split import split_data
 from relayq.tuning.goals import Goal, Verdict
+from relayq.tuning.layerwise import LayerwiseSimulation, Site
 from relayq.tuning.noise import Noise
 from relayq.tuning.search import Trial
 from relayq.tuning.sensitivity import Unit, sensitivities
-from relayq.tuning.twins import Site, Twins
 
 
 class Trials:
@@ -35,49 +35,53 @@ class Trials:
     ) -> None:
         self.config, self.advance, self.sizes = config, advance, profile.sizes
         self.generates = language_of(mod) is not None
-        self.evidence = weigh(profile, mod.main, config)
-        self.checker = Checker(mod, self.evidence, config)
+        self.split = split_data(profile, mod.main, config)
+        self.checker = Checker(mod, self.split, config)
         mod = mod.with_attrs(**{SIZES: tuple(profile.sizes.items())})
         # Smoothing and equalizing replace it.
-        self.builder = Builder(mod, self.evidence.profile, self.evidence.fitting, config)
+        self.builder = Builder(mod, self.split.profile, self.split.fitting, config)
         self.nodes: dict[str, list[Node]] = {}  # of each layer and table
         for node, _ in nested_nodes(mod.main):
             if is_layer(node) or node.op is ops.take:
                 self.nodes.setdefault(choice_name(node), []).append(node)
         self.sharing = sharing_weights(mod.main)
-        # A method would give these weights of their own, or take them off their file's grid.
+        # A method would give these weights of their own, or change the scales of their file.
         self.fixed_weights = self.sharing | given_blocks(mod).keys()
 
     def checked(self, recipe: Recipe, builder: Builder | None = None) -> Trial:
         calibrated = (builder or self.builder).build(recipe)
         trial = Trial(recipe, calibrated, self.checker.noise(calibrated), Verdict(False, 0, ""))
-        return trial if self.config.min_sqnr_db is None else self.wary(trial)
+        return trial if self.config.min_sqnr_db is None else self.with_unseen_clipping(trial)
 
-    def wary(self, trial: Trial) -> Trial:
+    def with_unseen_clipping(self, trial: Trial) -> Trial:
         """With the clipping that a named mode's ranges spare the samples which set them."""
-        if self.evidence.narrower is None:
+        if self.split.narrower is None:
             return trial
-        builder = Builder(self.builder.mod, self.evidence.narrower, (), self.config)
+        builder = Builder(self.builder.mod, self.split.narrower, (), self.config)
         clipped = self.checker.noise(builder.build(trial.recipe))
         ratios = np.maximum(trial.noise.ratios, clipped.ratios)
         return trial._replace(noise=trial.noise._replace(ratios=ratios))
 
-    def twins(self, trial: Trial) -> Twins:
-        return Twins(trial.calibrated.main, self.builder.profile, self.config)
+    def simulation(self, trial: Trial) -> LayerwiseSimulation:
+        return LayerwiseSimulation(trial.calibrated.main, self.builder.profile, self.config)
 
-    def units(self, twins: Twins, ladders: Mapping[Site, Sequence[Format]]) -> list[Unit]:
+    def units(
+        self, simulation: LayerwiseSimulation, candidates: Mapping[Site, Sequence[Format]]
+    ) -> list[Unit]:
         def advance(share: float) -> None:
             self.advance(0.4 * share)
 
-        return sensitivities(twins, ladders, self.checker, self.sizes, advance, self.generates)
+        return sensitivities(
+            simulation, candidates, self.checker, self.sizes, advance, self.generates
+        )
 
     def own_noises(self, trial: Trial) -> list[tuple[float, list[str]]]:
         """What each layer, or each unit of several, adds to the outputs as it is now."""
-        twins = self.twins(trial)
-        names = (site for site in twins.sites() if isinstance(site, str))
-        units = self.units(twins, {name: [trial.recipe.layers[name].input] for name in names})
+        simulation = self.simulation(trial)
+        names = (site for site in simulation.sites() if isinstance(site, str))
+        units = self.units(simulation, {name: [trial.recipe.layers[name].input] for name in names})
         return [(Noise(unit.noises[0]).worst, [*map(str, unit.steps[0])]) for unit in units]
 
 
-def judged(trial: Trial, goal: Goal) -> Trial:
+def with_verdict(trial: Trial, goal: Goal) -> Trial:
     return trial._replace(verdict=goal(trial.calibrated, trial.noise))

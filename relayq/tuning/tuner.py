@@ -11,7 +11,7 @@ from relayq import ops
 from relayq.errors import Error, PerformanceWarning, warn
 from relayq.ir import IRModule, Node
 from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
-from relayq.passes.quantization.annotation.rules import Ladders
+from relayq.passes.quantization.annotation.candidates import Candidates
 from relayq.passes.quantization.attributes import ACCURACY
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.imported.four_bits import given_blocks, nearest_groups
@@ -31,15 +31,15 @@ from relayq.tuning.constants import (
     RUINED_DB,
     RUINED_TEXT_DB,
 )
+from relayq.tuning.data_split import gating_layers, last_layers, unseen_tensors
 from relayq.tuning.diagnosis import report_ruin, report_unmeasured
-from relayq.tuning.evidence import gating_layers, last_layers, unseen_tensors
 from relayq.tuning.fallback import with_bounds
 from relayq.tuning.goals import Goal, SqnrGoal
+from relayq.tuning.layerwise import Site, Step, Stored
 from relayq.tuning.methods.choosing import with_balances, with_feedback, with_output_bias
 from relayq.tuning.noise import ratio_at
 from relayq.tuning.search import Search, Trial
-from relayq.tuning.trials import Trials, judged
-from relayq.tuning.twins import Site, Step, Stored
+from relayq.tuning.trials import Trials, with_verdict
 from relayq.tuning.weight_bits import with_given_int4, with_int4
 
 _UNSEEN = "Calibration did not show the range of its input."
@@ -51,13 +51,13 @@ _GUILTY_SHARE = 1 / 12
 
 def without_data(mod: IRModule, config: QConfig) -> IRModule:
     """Run-time scales suit inputs of any size, where the options allow them."""
-    ladders = Ladders(mod.main, config)
-    recipe = _with_grids(ladders.first_recipe(), mod)
+    candidates = Candidates(mod.main, config)
+    recipe = _with_given_int4(candidates.first_recipe(), mod)
     if not config.packs_weights:
-        recipe = recipe.with_int4(recipe.grids)
+        recipe = recipe.with_int4(recipe.given_int4)
     if config.allows_rows:
         layers = [node for node, _ in nested_nodes(mod.main) if is_layer(node)]
-        recipe = _at_run_time(recipe, ladders, layers, _NO_DATA)
+        recipe = _at_run_time(recipe, candidates, layers, _NO_DATA)
         if any(node.op is not ops.attention and _is_static(recipe, node) for node in layers):
             what = "a convolution for target='onnx'" if config.for_onnx else "int16"
             raise Error(
@@ -82,7 +82,7 @@ def tune(mod: IRModule, profile: Profile, config: QConfig, metric: Goal | None =
 class _Tuner:
     def __init__(self, mod: IRModule, trials: Trials, metric: Goal | None) -> None:
         self._plain, self._trials, self._config = mod, trials, trials.config
-        self._ladders, self._checker = Ladders(mod.main, trials.config), trials.checker
+        self._candidates, self._checker = Candidates(mod.main, trials.config), trials.checker
         self._goal = metric or self._sqnr_goal()
         trials.advance(0.1)
 
@@ -100,27 +100,29 @@ class _Tuner:
             trial = with_output_bias(trials, trial)
         self._report(trial)
         is_wary = config.min_sqnr_db is not None
-        estimates = self._checker.estimates((trial if is_wary else trials.wary(trial)).noise)
+        estimates = self._checker.estimates(
+            (trial if is_wary else trials.with_unseen_clipping(trial)).noise
+        )
         result = trial.calibrated.with_attrs(**{ACCURACY: tuple(estimates.items())})
-        return with_bounds(result, self._plain, trials.evidence) if config.adaptive else result
+        return with_bounds(result, self._plain, trials.split) if config.adaptive else result
 
     def _with_formats(self, recipe: Recipe) -> Trial:
         config, trial = self._config, with_balances(self._trials, recipe)
         if config.has_budget or not config.packs_weights:  # else few of these weights will stay
             trial = with_feedback(self._trials, trial)
         self._trials.advance(0.2)
-        if (trial := judged(trial, self._goal)).verdict.is_met:
+        if (trial := with_verdict(trial, self._goal)).verdict.is_met:
             return trial
-        if self._ladders.allows_wide and not (config.adaptive or config.has_budget):
+        if self._candidates.allows_wide and not (config.adaptive or config.has_budget):
             # Bytes ruin this integer core. As it must pay for int16, it may as well be right.
             self._goal = self._sqnr_goal(has_int16=True)
-            trial = judged(trial, self._goal)
+            trial = with_verdict(trial, self._goal)
         return self._searched(trial)
 
     def _sqnr_goal(self, has_int16: bool = False) -> Goal:
         config, checker = self._config, self._checker
         if config.min_sqnr_db is not None:
-            if not checker.judged:
+            if not checker.compared:
                 raise Error("a budget needs a float output to measure, and this model has none")
             if not checker.held_out:
                 raise Error("min_sqnr_db needs two different samples or more: one to check on")
@@ -141,23 +143,26 @@ class _Tuner:
         return None if self._trials.generates else SqnrGoal(RUINED_DB, "", self._checker.labels)
 
     def _first_recipe(self) -> Recipe:
-        config, recipe = self._config, _with_grids(self._ladders.first_recipe(), self._plain)
+        config = self._config
+        recipe = _with_given_int4(self._candidates.first_recipe(), self._plain)
         if config.calibrate_mode != "auto":
             return recipe
         function = self._trials.builder.mod.main
-        unseen = unseen_tensors(self._trials.evidence, function)
+        unseen = unseen_tensors(self._trials.split, function)
         blind = [x for x in function.nodes if is_layer(x) and x.inputs[0] in unseen]
-        recipe = _at_run_time(recipe, self._ladders, blind + gating_layers(function), _UNSEEN)
+        recipe = _at_run_time(recipe, self._candidates, blind + gating_layers(function), _UNSEEN)
         if config.for_onnx and config.allows_rows:  # where a convolution has no run-time scales
             names = (choice_name(x) for x in blind if _is_static(recipe, x))
-            floats = {name: FLOAT32 for name in names if FLOAT32 in self._ladders.rungs[name]}
+            floats = {name: FLOAT32 for name in names if FLOAT32 in self._candidates.formats[name]}
             recipe = recipe.with_inputs(floats, _UNSEEN)
         if self._trials.generates and config.allows_rows:
-            heads = set(map(choice_name, last_layers(self._checker.judged)))
+            heads = set(map(choice_name, last_layers(self._checker.compared)))
             if config.packs_weights:  # these need a rotation, if they can have one
                 heads &= self._trials.sharing
             wide = {
-                name: STATIC_INT16 for name in heads if STATIC_INT16 in self._ladders.rungs[name]
+                name: STATIC_INT16
+                for name in heads
+                if STATIC_INT16 in self._candidates.formats[name]
             }
             recipe = recipe.with_inputs(wide, _ONE_ROW)
         return recipe.with_method(BIAS_CORRECTION, recipe.layers if config.bias_correction else ())
@@ -166,8 +171,9 @@ class _Tuner:
         goal, checks = self._goal, self._checker.affordable
 
         self._trials.builder.observe_inputs()
-        twins = self._trials.twins(start)
-        sites, prices = twins.sites(), costs.ONNX_RUNTIME if self._config.for_onnx else costs.OWN
+        simulation = self._trials.simulation(start)
+        sites = simulation.sites()
+        prices = costs.ONNX_RUNTIME if self._config.for_onnx else costs.OWN
 
         def attempt(step: Step) -> Trial:
             formats = {site: each for site, each in step.items() if isinstance(site, str)}
@@ -177,7 +183,7 @@ class _Tuner:
             recipe = start.recipe.with_inputs(formats, f"A coarser format would miss {goal.text}.")
             trial = self._trials.checked(recipe.with_unrounded(floats))
             self._trials.advance(0.3 / checks)
-            return judged(trial, goal)
+            return with_verdict(trial, goal)
 
         def cost(site: Site, input: Format) -> float:
             price = prices.tensor if isinstance(site, Stored) else prices.layer
@@ -185,9 +191,9 @@ class _Tuner:
             return price(sites[site], input, {} if self._trials.generates else self._trials.sizes)
 
         units = self._trials.units(
-            twins, {site: self._ladder(site, start.recipe) for site in sites}
+            simulation, {site: self._formats_of(site, start.recipe) for site in sites}
         )
-        borders = prices.borders(twins.function, self._trials.sizes)
+        borders = prices.borders(simulation.function, self._trials.sizes)
         found = Search(units, cost, attempt, goal, checks, borders).run(start)
         if not found.verdict.is_met and self._config.has_budget:
             raise Error(
@@ -200,12 +206,12 @@ class _Tuner:
         self._warn_if_slow(start, found)
         return found
 
-    def _ladder(self, site: Site, recipe: Recipe) -> Sequence[Format]:
+    def _formats_of(self, site: Site, recipe: Recipe) -> Sequence[Format]:
         """From the present format up."""
         if isinstance(site, Stored):
             return [STATIC_UINT8] if self._config.is_integral else [STATIC_UINT8, FLOAT32]
-        choice, rungs = recipe.layers[site], self._ladders.rungs[site]
-        higher = rungs[rungs.index(choice.input) :]
+        choice, formats = recipe.layers[site], self._candidates.formats[site]
+        higher = formats[formats.index(choice.input) :]
         return [x for x in higher if choice.reason != _UNSEEN or x.is_dynamic or x == FLOAT32]
 
     def _warn_if_slow(self, start: Trial, found: Trial) -> None:
@@ -254,15 +260,17 @@ class _Tuner:
         return [name for noise, names in own if noise > least for name in names]
 
 
-def _with_grids(recipe: Recipe, mod: IRModule) -> Recipe:
-    grids = {name: nearest_groups(blocks) for name, blocks in given_blocks(mod).items()}
-    return dataclasses.replace(recipe, grids=grids)
+def _with_given_int4(recipe: Recipe, mod: IRModule) -> Recipe:
+    given_int4 = {name: nearest_groups(blocks) for name, blocks in given_blocks(mod).items()}
+    return dataclasses.replace(recipe, given_int4=given_int4)
 
 
-def _at_run_time(recipe: Recipe, ladders: Ladders, layers: Sequence[Node], reason: str) -> Recipe:
+def _at_run_time(
+    recipe: Recipe, candidates: Candidates, layers: Sequence[Node], reason: str
+) -> Recipe:
     """With run-time scales for those of the layers that can have them."""
     static = [choice_name(node) for node in layers if _is_static(recipe, node)]
-    found = {name: each for name in static if (each := ladders.dynamic(name))}
+    found = {name: each for name in static if (each := candidates.dynamic(name))}
     return recipe.with_inputs(found, reason)
 
 

@@ -11,11 +11,11 @@ from relayq.ir import Node
 from relayq.passes.quantization.layers import choice_name
 from relayq.passes.quantization.recipe import ERROR_FEEDBACK
 from relayq.tuning.constants import PACKED_BITS
-from relayq.tuning.evidence import last_layers
+from relayq.tuning.data_split import last_layers
 from relayq.tuning.goals import Goal
 from relayq.tuning.methods.choosing import fed_back
 from relayq.tuning.search import Trial
-from relayq.tuning.trials import Trials, judged
+from relayq.tuning.trials import Trials, with_verdict
 
 _MULTIPLIER_BITS = 8
 _CHANNEL_BITS = 3 * 32  # a scale, as the layer and its rescale have it, and a sum or a bias
@@ -63,9 +63,9 @@ def with_int4(trials: Trials, start: Trial, goal: Goal | None) -> Trial:
         if not trials.config.has_budget:  # beside this noise, 8 bits gain nothing by it
             mixed = mixed.with_method(ERROR_FEEDBACK, names & recipe.using(ERROR_FEEDBACK))
         trial = everywhere if names == set(weights) else trials.checked(mixed)
-        return judged(trial, goal) if goal else trial
+        return with_verdict(trial, goal) if goal else trial
 
-    if goal is None or attempt(0).verdict.is_met or not judged(start, goal).verdict.is_met:
+    if goal is None or attempt(0).verdict.is_met or not with_verdict(start, goal).verdict.is_met:
         return attempt(0)
     count = bisect.bisect(range(len(later)), False, key=lambda n: attempt(n).verdict.is_met)
     return attempt(count) if count < len(later) else start
@@ -74,11 +74,11 @@ def with_int4(trials: Trials, start: Trial, goal: Goal | None) -> Trial:
 def with_given_int4(trials: Trials, start: Trial, goal: Goal) -> Trial:
     """Weights that came with four bits keep them, but for the noisiest if the goal needs that."""
     recipe = start.recipe
-    given = {name for name in recipe.grids if recipe.layers[name].input.is_integer}
+    given = {name for name in recipe.given_int4 if recipe.layers[name].input.is_integer}
     if not given:
         return start
-    everywhere = judged(trials.checked(recipe.with_int4(given)), goal)
-    if everywhere.verdict.is_met or not judged(start, goal).verdict.is_met:
+    everywhere = with_verdict(trials.checked(recipe.with_int4(given)), goal)
+    if everywhere.verdict.is_met or not with_verdict(start, goal).verdict.is_met:
         return everywhere
     merits = [
         (noise / sum(x.value.size for name in own for x in _weights(trials.nodes[name])), own)
@@ -89,7 +89,9 @@ def with_given_int4(trials: Trials, start: Trial, goal: Goal) -> Trial:
 
     @functools.cache
     def attempt(count: int) -> Trial:
-        return judged(trials.checked(recipe.with_int4(given.difference(*order[:count]))), goal)
+        return with_verdict(
+            trials.checked(recipe.with_int4(given.difference(*order[:count]))), goal
+        )
 
     count = bisect.bisect(range(len(order)), False, 1, key=lambda n: attempt(n).verdict.is_met)
     return attempt(count) if count < len(order) else start
@@ -102,5 +104,5 @@ def _weights(nodes: Sequence[Node]) -> Iterable[Node]:
 
 def _tied_to_head(trials: Trials) -> set[str]:
     """No method can be fitted to a last layer that is a table too, and every token needs it."""
-    heads = map(choice_name, last_layers(trials.checker.judged)) if trials.generates else ()
+    heads = map(choice_name, last_layers(trials.checker.compared)) if trials.generates else ()
     return set() if trials.sharing.isdisjoint(heads) else trials.sharing

@@ -40,7 +40,7 @@ def test_a_small_column_counts():
     assert estimate(y, y + 0.1 * normal(1)) == pytest.approx(23 + PART_DB, abs=0.5)
 
 
-def test_a_column_of_few_values_is_not_judged_alone():
+def test_a_column_of_few_values_is_not_measured_alone():
     expected, noise = (np.random.default_rng(n).normal(size=(3, 1, 1000)) for n in (0, 1))
     signals = [Signal(relayq.var("y", shape=(1, 1000)), expected)]
     rows = [measure(signals, [y], [y + 0.01 * e]) for y, e in zip(expected, noise, strict=True)]

@@ -10,7 +10,7 @@ import pytest
 
 import relayq
 from relayq.ops import interpret
-from relayq.passes.quantization.meanings import meanings
+from relayq.passes.quantization.encodings import encodings
 from support import sqnr_db
 from support.files import DIGITS, assorted_module, digits_data, quantized_digits
 from support.onnx_models import normal, one_node
@@ -43,7 +43,7 @@ def test_the_scales_shown_turn_codes_into_the_float_models_values():
     mod, params = relayq.frontend.from_onnx(DIGITS / "model.onnx")
     exact, quantized = relayq.transform.BindParams(params)(mod).main, quantized_digits().main
     sources = {node.name: node for node in exact.nodes if node.name}
-    known = meanings(quantized)
+    known = encodings(quantized)
     assert all(node in known for node in quantized.nodes if node.inputs and node.dtype == "uint8")
     named = [node for node in known if node.name in sources and not node.is_const]
     assert len(named) > 3

@@ -56,7 +56,7 @@ def test_an_output_keeps_its_name_when_its_node_goes():
         ("%a = abs(exp(%x)) return %a, tanh(%a)", 2),
     ],
 )
-def test_reader_counts_stay_true_within_a_sweep(body, readers):
+def test_reader_counts_stay_true_within_a_pass(body, readers):
     counts = []
     watch = rule(ops.tanh)(lambda node, uses: counts.append(uses[node.inputs[0]]))
     rewrite(module(X, body).main, [drop_absolute, read_twice, watch])

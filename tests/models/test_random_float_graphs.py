@@ -7,7 +7,7 @@ import relayq
 from relayq import transform
 from support import seeds
 from support.random_onnx import draw
-from support.random_onnx.draft import SIZES, is_usable, session
+from support.random_onnx.builder import SIZES, is_usable, session
 from support.random_onnx.results import assert_close, run, run_exported, saved_and_loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore::relayq.PerformanceWarning")

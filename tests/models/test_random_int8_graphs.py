@@ -9,7 +9,7 @@ import pytest
 import relayq
 from support import seeds
 from support.random_onnx import SMOOTH, draw
-from support.random_onnx.draft import SIZES, session
+from support.random_onnx.builder import SIZES, session
 from support.random_onnx.results import (
     are_close,
     assert_close,

@@ -25,8 +25,8 @@ def attend(x, **options):
 
 
 def quantized(x):
-    steps, grid = torch.ops.quantized_decomposed, (0.01, 3, 0, 127, torch.uint8)
-    return steps.dequantize_per_tensor(steps.quantize_per_tensor(x, *grid), *grid)
+    steps, qparams = torch.ops.quantized_decomposed, (0.01, 3, 0, 127, torch.uint8)
+    return steps.dequantize_per_tensor(steps.quantize_per_tensor(x, *qparams), *qparams)
 
 
 def assigned(x):

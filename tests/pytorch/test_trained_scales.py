@@ -99,8 +99,8 @@ def test_a_module_in_training_keeps_its_scales_and_is_not_changed(make):
     first, last = relayq.layers(qmod)
     assert [(x.name, x.precision) for x in (first, last)] == [("1", "int8"), ("6", "int8")]
     activations = [x for x in quantizers(net) if x.dtype == torch.quint8]
-    grid = activations[0].scale.item(), round(activations[0].zero_point.item())
-    assert (first.input_scale, first.input_zero_point) == grid
+    qparams = activations[0].scale.item(), round(activations[0].zero_point.item())
+    assert (first.input_scale, first.input_zero_point) == qparams
     for layer in first, last:
         learnt = net.get_submodule(layer.name).weight_fake_quant.scale.detach()
         np.testing.assert_array_equal(np.ravel(layer.weight_scale), learnt)
@@ -159,13 +159,13 @@ def test_a_graph_from_pt2e_runs_on_its_own_scales():
     steps, scales = torch.ops.quantized_decomposed, torch.rand(8) / 500 + 1e-3
     codes = torch.randint(-127, 128, (8, 3, 3, 3), dtype=torch.int8)
 
-    def rounded(x, *grid):
-        grid = *grid, 0, 255, torch.uint8
-        return steps.dequantize_per_tensor(steps.quantize_per_tensor(x, *grid), *grid)
+    def rounded(x, *qparams):
+        qparams = *qparams, 0, 255, torch.uint8
+        return steps.dequantize_per_tensor(steps.quantize_per_tensor(x, *qparams), *qparams)
 
     def forward(_, x):
-        grid = scales, torch.zeros(8, dtype=torch.int64), 0, -127, 127, torch.int8
-        weight = steps.dequantize_per_channel(codes, *grid)
+        qparams = scales, torch.zeros(8, dtype=torch.int64), 0, -127, 127, torch.int8
+        weight = steps.dequantize_per_channel(codes, *qparams)
         return rounded(nn.functional.conv2d(rounded(x, 0.03125, 128), weight).relu(), 0.02, 0)
 
     net = Forward(forward)

@@ -27,9 +27,9 @@ def on_integers(x):
 
 
 def quantized(x):
-    steps, grid = torch.ops.quantized_decomposed, (SCALES, ZEROS, 1, 0, 31, torch.uint8)
+    steps, qparams = torch.ops.quantized_decomposed, (SCALES, ZEROS, 1, 0, 31, torch.uint8)
     return (
-        steps.dequantize_per_channel(steps.quantize_per_channel(x, *grid), *grid),
+        steps.dequantize_per_channel(steps.quantize_per_channel(x, *qparams), *qparams),
         torch.fake_quantize_per_tensor_affine(x, 0.005, 3, 0, 127),
         torch.fake_quantize_per_tensor_affine(x, SCALES[0], ZEROS[1], -128, 127),
         torch.fake_quantize_per_channel_affine(x, SCALES, ZEROS, 1, 0, 255),

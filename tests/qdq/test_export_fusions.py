@@ -28,10 +28,10 @@ STEPS = {
     "softmax": (lambda x: ops.softmax(x, axis=3), 0.002, 0),
     "softmax, fine": (lambda x: ops.softmax(x, axis=3), 0.0003, 30),
     "sigmoid": (ops.sigmoid, 0.004, 3),
-    "another grid": (lambda x: x, 0.31, 30),
-    "another grid, moved": (lambda x: ops.transpose(x, axes=(0, 2, 1, 3)), 0.31, 30),
-    "another grid, clamped": (ops.relu, 0.31, 0),
-    "another grid, pooled": (lambda x: ops.max_pool(x, window=(2, 2)), 0.31, 30),
+    "another scale": (lambda x: x, 0.31, 30),
+    "another scale, moved": (lambda x: ops.transpose(x, axes=(0, 2, 1, 3)), 0.31, 30),
+    "another scale, clamped": (ops.relu, 0.31, 0),
+    "another scale, pooled": (lambda x: ops.max_pool(x, window=(2, 2)), 0.31, 30),
     "padded maximum": (
         lambda x: ops.max_pool(ops.pad(x, pad_width=BORDER), window=(2, 2)),
         0.0317,
@@ -47,9 +47,9 @@ def rounded(x, scale, zero_point):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_between_two_conversions_is_computed_as_written(name, tmp_path):
-    step, *grid = STEPS[name]
+    step, *qparams = STEPS[name]
     x = relayq.var("x", shape=(2, 16, 16, 16))
-    mod = relayq.IRModule.from_expr(rounded(step(rounded(x, 0.0317, 120)), *grid))
+    mod = relayq.IRModule.from_expr(rounded(step(rounded(x, 0.0317, 120)), *qparams))
     relayq.export.to_onnx(mod, tmp_path / "model.onnx")
     assert qdq.agreement(mod, tmp_path / "model.onnx", FEEDS) >= 55
 

@@ -75,7 +75,7 @@ def test_names_and_symbolic_sizes_are_the_sources(tmp_path):
     assert qdq.agreement(qmod, path, qdq.samples(5, 3, 12, 12)) >= 30
 
 
-def test_the_grid_of_a_residual_branch_clips_nothing_that_the_sum_keeps(tmp_path):
+def test_the_range_of_a_residual_branch_clips_nothing_that_the_sum_keeps(tmp_path):
     """The branch nearly cancels the shortcut, so both are far larger than their sum."""
     text = """g (float[1, 4, 8, 8] x) => (float[1, 4, 8, 8] y) {
         shortcut = Conv(x, eye)

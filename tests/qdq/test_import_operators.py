@@ -179,7 +179,7 @@ def test_ordinary_scales_need_no_floats():
     assert op_names(mod) == {"var", "const", "qnn.dense", "qnn.requantize"}
 
 
-def test_a_border_off_the_grid_keeps_its_value():
+def test_a_border_between_codes_keeps_its_value():
     text = """g (uint8[4] x) => (float[6] y) {
         d = DequantizeLinear(x, s)
         y = Pad(d, pads, value)

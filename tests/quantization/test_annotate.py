@@ -6,13 +6,13 @@ import pytest
 
 import relayq
 from relayq.ir import assert_structural_equal
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.transform import Annotate
 from support.graphs import module, op_names, weights
 from support.quantizing import IMAGE, ROWS, conv, nodes_of, residual_network
 
 FILTERS = "float32[2, 2, 1, 1](127, 1, -2, 254)"
-MARKED_FILTERS = (
+ANNOTATED_FILTERS = (
     f"simulated_quantize({FILTERS}, float32[2, 1, 1, 1](1, 2), uint8[](0), "
     'kind="weight", bounds=[-127, 127])'
 )
@@ -24,9 +24,9 @@ def spelled(text, filters):
 
 
 def assert_annotates(expected, **options):
-    """The float graph is the expected one without its markers."""
-    after = spelled(expected, MARKED_FILTERS)
-    before = relayq.IRModule.from_expr(markers.strip(after.main)[0])
+    """The float graph is the expected one without its fake quantizers."""
+    after = spelled(expected, ANNOTATED_FILTERS)
+    before = relayq.IRModule.from_expr(fake_quant.strip(after.main)[0])
     assert_structural_equal(Annotate(**options)(before).main, after.main)
 
 
@@ -92,7 +92,7 @@ def test_the_statistics_of_a_norm_are_not_rounded(mode):
     )
 
 
-def test_a_skipped_layer_gets_no_markers_and_causes_none():
+def test_a_skipped_layer_gets_no_quantizers_and_causes_none():
     assert_annotates("nn.conv(nn.relu(nn.conv(A(%x), W)), F)", skip_conv_layers=[1])
 
 
@@ -128,7 +128,9 @@ def test_a_residual_stream_between_norms_is_never_rounded():
     branch = f"nn.dense(nn.layer_norm(%s), {weights(8, 8)})"
     text = f"%s = nn.dense(%x, {weights(8, 8)})  return nn.layer_norm(add({branch}, %s))"
     annotated = Annotate(calibrate_mode="max")(module(ROWS, text))
-    rounded = [node.inputs[0].op.name for node in annotated.main.nodes if markers.grid_of(node)]
+    rounded = [
+        node.inputs[0].op.name for node in annotated.main.nodes if fake_quant.qparams_of(node)
+    ]
     assert rounded == ["var", "nn.layer_norm"]
 
 

@@ -49,7 +49,7 @@ def with_outlier_channel(tail="{}"):
         ({"calibrate_mode": "global_scale", "global_scale": 64}, "0.5, uint8[](128)"),
     ],
 )
-def test_markers_get_their_scales(options, expected):
+def test_quantizers_get_their_scales(options, expected):
     before = module("%x: float32[2]", "simulated_quantize(%x, 1.0, uint8[](0))")
     function = module("%x: float32[2]", "nn.relu(%x)").main
     profile = observe(function, [], [[-1.0, 2.0], [0.0, 30.875]])
@@ -132,7 +132,7 @@ def test_auto_keeps_only_the_ruined_layer_in_float_and_says_why():
     assert agreement_db(mod, qmod) > 30
 
 
-def test_a_model_that_ends_in_a_choice_is_judged_by_its_scores():
+def test_a_model_that_ends_in_a_choice_is_validated_on_its_scores():
     qmod = realized(with_outlier_channel("argmax({}, axis=1)"))
     assert precisions(qmod) == ["int8", "float32", "int8"]
 
@@ -221,7 +221,7 @@ def test_layers_in_a_branch(body, options, precision, reason):
     assert agreement_db(mod, qmod) > 35
 
 
-def test_layers_in_a_branch_are_judged_one_by_one():
+def test_layers_in_a_branch_are_validated_one_by_one():
     assert precisions(realized(in_a_branch(with_outlier_channel()))) == ["int8", "float32", "int8"]
 
 

@@ -12,7 +12,7 @@ import relayq
 from relayq import ops
 from relayq.api.quantization import simplified
 from relayq.ir import assert_structural_equal
-from relayq.tuning import running, sweep
+from relayq.tuning import incremental, running
 from support import REPOSITORY
 from support.graphs import module
 from support.quantizing import conv, dataset, residual_network
@@ -84,14 +84,14 @@ def test_the_result_does_not_change_with_the_params(options):
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 def test_a_graph_gives_the_same_values_in_parts(kept_bytes, monkeypatch):
     function, parts = residual_network().main, []
-    monkeypatch.setattr(sweep, "_PART_BYTES", 100)
-    monkeypatch.setattr(sweep, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(incremental, "_PART_BYTES", 100)
+    monkeypatch.setattr(incremental, "_KEPT_BYTES", kept_bytes)
     x = np.random.default_rng(0).normal(size=(3, 4, 6, 6)).astype(np.float32)
     compiled = running.compiled
     monkeypatch.setattr(
         running, "compiled", lambda part, *n: parts.append(part) or compiled(part, *n)
     )
-    [values] = sweep.Sweep(function, [[x]]).show(function.outputs)
+    [values] = incremental.IncrementalRunner(function, [[x]]).show(function.outputs)
     np.testing.assert_allclose(values[function.outputs[0]], ops.interpret(function, [x])[0], 1e-4)
     assert sum(node.op is ops.conv for part in parts for node in part.nodes) == 5
     assert len(parts) > 1 or not kept_bytes

@@ -60,7 +60,7 @@ def test_bias_clamp_and_rescale_become_one_shift():
     )
 
 
-def test_a_graph_with_no_markers_is_left_alone():
+def test_a_graph_with_no_quantizers_is_left_alone():
     mod = residual_network()
     assert Realize()(mod).main is mod.main
 

@@ -10,7 +10,7 @@ from relayq import ops
 from relayq.ir import assert_structural_equal
 from relayq.ops import qnn
 from relayq.ops.bounds import INT32_MAX, accumulator_bounds
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.realization.realize import Realize
 from relayq.tuning import running
@@ -184,9 +184,9 @@ def test_the_chosen_codes_reach_the_integer_layer_and_fit_int32():
     assert (
         agreement_db(mod, simulation, feeds) > agreement_db(mod, calibrated(mod, feeds), feeds) - 1
     )
-    assert_structural_equal(markers.strip(simulation.main)[0], markers.strip(nearest.main)[0])
+    assert_structural_equal(fake_quant.strip(simulation.main)[0], fake_quant.strip(nearest.main)[0])
 
-    chosen = markers.weights_of(nodes_of(simulation, ops.dense)[0].inputs[1])
+    chosen = fake_quant.weights_of(nodes_of(simulation, ops.dense)[0].inputs[1])
     layer, before = (nodes_of(Realize()(m), qnn.dense)[0] for m in (simulation, nearest))
     codes = layer.inputs[1].value
     assert not np.array_equal(codes, before.inputs[1].value)
@@ -203,7 +203,7 @@ def test_bias_correction_alone_is_what_calibration_does_and_is_done_once(mod):
     assert agreement_db(mod, corrected, feeds) > agreement_db(mod, plain, feeds) + 6
     assert agreement_db(calibrated(mod, feeds, **options), corrected, feeds) > 50
     assert_structural_equal(CorrectBias(feeds)(corrected), corrected)
-    with pytest.raises(relayq.Error, match="CorrectBias needs marked weights"):
+    with pytest.raises(relayq.Error, match="CorrectBias needs annotated weights"):
         CorrectBias(feeds)(mod)
 
 
@@ -211,7 +211,7 @@ def test_bias_correction_measures_chosen_codes_against_the_float_weights():
     mod = dense_layer()
     feeds = [{"x": feed["x"] + 1} for feed in correlated(mod, 0)]
     rounded = calibrated(mod, feeds, bias_correction=False, nbit_weight=6)
-    assert markers.weights_of(nodes_of(rounded, ops.dense)[0].inputs[1]).step is not None
+    assert fake_quant.weights_of(nodes_of(rounded, ops.dense)[0].inputs[1]).step is not None
     corrected = CorrectBias(feeds)(rounded)
     [exact], [before], [after] = (outputs(module, feeds) for module in (mod, rounded, corrected))
     offsets = [np.abs((y - exact).mean((0, 1, 2))).max() for y in (before, after)]
@@ -285,7 +285,7 @@ def test_even_channels_are_left_alone(method, mod):
     ids=["smooth", "equalize"],
 )
 def test_an_option_turns_the_method_off(option, mod):
-    on, off = (markers.strip(calibrated(mod, **{option: x}).main)[0] for x in (True, False))
+    on, off = (fake_quant.strip(calibrated(mod, **{option: x}).main)[0] for x in (True, False))
     assert len(on.nodes) > len(off.nodes) == len(mod.main.nodes)
 
 

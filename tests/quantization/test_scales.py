@@ -10,7 +10,7 @@ from relayq.ops.bounds import accumulator_bounds
 from relayq.passes.quantization.calibration.modes import MODES, SquaredError
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.statistics import Statistics
-from relayq.passes.quantization.scales import Grid, activation_grid
+from relayq.passes.quantization.scales import QParams, activation_qparams
 from relayq.passes.quantization.weights import fitted
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -26,9 +26,9 @@ def laplace(size=400_000):
 
 
 def squared_error(values, limits, config):
-    grid = activation_grid(limits, config)
+    qparams = activation_qparams(limits, config)
     return np.square(
-        (grid.encode(values).astype(int) - grid.zero_point) * grid.scale - values
+        (qparams.encode(values).astype(int) - qparams.zero_point) * qparams.scale - values
     ).sum()
 
 
@@ -57,16 +57,18 @@ def test_accumulator_bounds_are_reached(zero_point, dtype, least):
         (-4, -3),
     ],
 )
-def test_every_range_gives_a_usable_grid(limits, config):
-    grid = activation_grid(limits, config)
-    assert np.isfinite([np.float32(grid.scale), 1 / np.float32(grid.scale), *grid.range]).all()
-    assert grid.bounds[0] <= grid.zero_point <= grid.bounds[1]
+def test_every_range_gives_usable_qparams(limits, config):
+    qparams = activation_qparams(limits, config)
+    assert np.isfinite(
+        [np.float32(qparams.scale), 1 / np.float32(qparams.scale), *qparams.range]
+    ).all()
+    assert qparams.bounds[0] <= qparams.zero_point <= qparams.bounds[1]
 
 
-def test_grids():
-    assert activation_grid((-0.5, 31.375), QConfig()) == Grid(0.125, 4)
-    assert activation_grid((-1, 63.5), QConfig(symmetric=True)) == Grid(0.5, 128)
-    assert activation_grid((0, 6), QConfig(weight_scale="power2")) == Grid(1 / 32, 0)
+def test_qparams():
+    assert activation_qparams((-0.5, 31.375), QConfig()) == QParams(0.125, 4)
+    assert activation_qparams((-1, 63.5), QConfig(symmetric=True)) == QParams(0.5, 128)
+    assert activation_qparams((0, 6), QConfig(weight_scale="power2")) == QParams(1 / 32, 0)
 
 
 def test_weight_scales():

@@ -7,12 +7,12 @@ import relayq
 from relayq import nn
 from relayq.ops.formats import FLOAT32, ROW_UINT8, STATIC_INT16, STATIC_UINT8
 from relayq.passes.quantization.annotation.annotate import Annotate
-from relayq.passes.quantization.annotation.rules import Ladders
+from relayq.passes.quantization.annotation.candidates import Candidates
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.recipe import choices_of
 from relayq.transform import Calibrate, Realize, Sequential
-from relayq.tuning.evidence import weigh
+from relayq.tuning.data_split import split_data
 from support import sqnr_db
 from support.comparing import chain, rows, run
 from support.quantizing import precisions
@@ -94,11 +94,11 @@ def test_with_nothing_to_check_on_there_is_no_estimate():
 
 def test_held_out_samples_set_no_range():
     mod = relayq.transform.Simplify()(name_layers(chain()))
-    evidence = weigh(relayq.profile(mod, None, rows(24)), mod.main, QConfig())
-    fitting, held_out = ({s.key for s in part} for part in (evidence.fitting, evidence.held_out))
+    split = split_data(relayq.profile(mod, None, rows(24)), mod.main, QConfig())
+    fitting, held_out = ({s.key for s in part} for part in (split.fitting, split.held_out))
     assert (len(fitting), len(held_out)) == (16, 8) and fitting.isdisjoint(held_out)
-    seen = np.concatenate([sample.inputs[0] for sample in evidence.fitting])
-    assert evidence.profile.tensors["x"].range == (seen.min(), seen.max())
+    seen = np.concatenate([sample.inputs[0] for sample in split.fitting])
+    assert split.profile.tensors["x"].range == (seen.min(), seen.max())
 
 
 def test_the_same_inputs_give_the_same_file(tmp_path):
@@ -140,7 +140,9 @@ def test_16_bits_leave_only_the_error_of_the_weights():
 def test_annotate_does_what_a_recipe_says():
     mod = name_layers(chain())
     formats = {"dense_0": STATIC_INT16, "dense_1": ROW_UINT8, "dense_2": FLOAT32}
-    recipe = Ladders(mod.main, QConfig()).first_recipe().with_inputs(formats, "It was asked for.")
+    recipe = (
+        Candidates(mod.main, QConfig()).first_recipe().with_inputs(formats, "It was asked for.")
+    )
     chosen = {name: choice.input for name, choice in choices_of(Annotate(recipe)(mod)).items()}
     assert chosen == {**formats, "dense_3": STATIC_UINT8}
 

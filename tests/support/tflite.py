@@ -10,7 +10,7 @@ schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
 
 # The axis of the output channels in each layer's weights, which are its second input.
 _LAYERS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 0}
-_FIXED_GRIDS = {
+_FIXED_QPARAMS = {
     **dict.fromkeys(("SOFTMAX", "LOGISTIC"), (1 / 256, -128)),
     **dict.fromkeys(("TANH", "L2_NORMALIZATION"), (1 / 128, 0)),
 }
@@ -100,8 +100,8 @@ class Net:
     def written(self, form):
         computed = {*self.inputs, *self.states, *(x for op in self.operators for x in op[2])}
         values, operators = list(self.values), list(self.operators)
-        grids = {} if form.startswith("float") else self._grids(form)
-        for index, (scale, zero_point, axis, dtype) in grids.items():
+        found = {} if form.startswith("float") else self._qparams(form)
+        for index, (scale, zero_point, axis, dtype) in found.items():
             along = np.reshape(scale, [-1] + [1] * (values[index].ndim - 1 - axis))
             codes = np.rint(values[index] / along + zero_point).reshape(values[index].shape)
             values[index] = codes.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
@@ -114,7 +114,7 @@ class Net:
         kinds = sorted({kind for kind, *_ in operators})
         graph = _made(
             "SubGraph",
-            tensors=[self._described(n, x, grids.get(n)) for n, x in enumerate(values)],
+            tensors=[self._described(n, x, found.get(n)) for n, x in enumerate(values)],
             inputs=self.inputs,
             outputs=[x for _, _, outputs, _ in operators for x in outputs if x not in read],
             operators=[_operator(kinds.index(kind), *rest) for kind, *rest in operators],
@@ -128,7 +128,7 @@ class Net:
         builder.Finish(model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
-    def _described(self, index, value, grid):
+    def _described(self, index, value, qparams):
         kind = getattr(schema.TensorType, value.dtype.name.upper())
         tensor = _made("Tensor", name=f"t{index}", shape=value.shape, type=kind, buffer=index + 1)
         tensor.isVariable, tensor.sparsity = (
@@ -136,8 +136,8 @@ class Net:
             self.sparse.get(index, [None])[-1],
         )
         tensor.type = schema.TensorType.RESOURCE if index in self.handles else kind
-        if grid:
-            scale, zero_point, axis, _ = grid
+        if qparams:
+            scale, zero_point, axis, _ = qparams
             tensor.quantization = _made(
                 "QuantizationParameters",
                 scale=np.ravel(scale).tolist(),
@@ -146,14 +146,14 @@ class Net:
             )
         return tensor
 
-    def _grids(self, form):
+    def _qparams(self, form):
         """For "dynamic" the weights alone, for "int8" by channel, and for "uint8" by tensor."""
-        grids, moved = {}, 128 * (form == "uint8")
+        found, moved = {}, 128 * (form == "uint8")
 
         def fitted(index):
             low, high = min(self.values[index].min(), 0), max(self.values[index].max(), 1e-3)
             scale = np.float32((high - low) / 255)
-            return grids.setdefault(index, (scale, round(-low / scale) - 128 + moved, 0, form))
+            return found.setdefault(index, (scale, round(-low / scale) - 128 + moved, 0, form))
 
         for kind, inputs, outputs, _ in self.operators:
             if kind in _LAYERS:
@@ -161,27 +161,37 @@ class Net:
                 others = tuple(n for n in range(weights.ndim) if n != axis)
                 by_channel = form == "int8" or (form == "dynamic" and weights.ndim > 2)
                 scale = weights.max(others if by_channel else None) / 127
-                grids[inputs[1]] = scale, moved, axis * by_channel, "uint8" if moved else "int8"
+                found[inputs[1]] = (
+                    scale,
+                    moved,
+                    axis * by_channel,
+                    "uint8" if moved else "int8",
+                )
             if form == "dynamic":
                 continue
             floats = [x for x in inputs if x >= 0 and self.values[x].dtype == "float32"]
             if kind in _LAYERS:
                 data, *bias = (x for x in floats if x != inputs[1])
-                grids |= dict.fromkeys(bias, (fitted(data)[0] * scale, 0, 0, "int32"))
+                found |= dict.fromkeys(bias, (fitted(data)[0] * scale, 0, 0, "int32"))
             first = fitted(floats[0])
             for index in (x for x in (*floats, *outputs) if self.values[x].dtype == "float32"):
-                if kind in _FIXED_GRIDS and index in outputs:
-                    grids[index] = _FIXED_GRIDS[kind][0], _FIXED_GRIDS[kind][1] + moved, 0, form
-                fitted(index) if kind in _COMPUTING else grids.setdefault(index, first)
-        self._input_grids = grids
-        return grids
+                if kind in _FIXED_QPARAMS and index in outputs:
+                    found[index] = (
+                        _FIXED_QPARAMS[kind][0],
+                        _FIXED_QPARAMS[kind][1] + moved,
+                        0,
+                        form,
+                    )
+                fitted(index) if kind in _COMPUTING else found.setdefault(index, first)
+        self._input_qparams = found
+        return found
 
     def feed(self, form):
         """The inputs that the ranges were taken from, for the file that was written last."""
         if "int8" not in form:
             return [self.values[x] for x in self.inputs]
-        limits, grids = np.iinfo(form), self._input_grids
-        codes = (np.rint(self.values[x] / grids[x][0] + grids[x][1]) for x in self.inputs)
+        limits, found = np.iinfo(form), self._input_qparams
+        codes = (np.rint(self.values[x] / found[x][0] + found[x][1]) for x in self.inputs)
         return [x.clip(limits.min, limits.max).astype(form) for x in codes]
 
 

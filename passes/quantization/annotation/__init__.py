@@ -1,1 +1,1 @@
-"""Which tensors and layers become integer, and the markers that say so."""
+"""Which tensors and layers become integer, and the fake quantizers that say so."""

@@ -9,8 +9,8 @@ from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node, Role, map_functions, require_module, transform
 from relayq.ops.formats import STATIC_INT16, Scale
 from relayq.ops.simulation import simulated_dequantize, simulated_quantize
-from relayq.passes.quantization import markers, scales, weights
-from relayq.passes.quantization.annotation.needs import AnnotateRule, Need, Site, rule_for
+from relayq.passes.quantization import fake_quant, scales, weights
+from relayq.passes.quantization.annotation.annotate_rules import AnnotateRule, Need, Site, rule_for
 from relayq.passes.quantization.annotation.regions import Regions
 from relayq.passes.quantization.annotation.selection import skipped_nodes
 from relayq.passes.quantization.attributes import RECIPE
@@ -32,8 +32,8 @@ class Annotate:
         self.recipe = recipe
 
     def __call__(self, mod: IRModule) -> IRModule:
-        marked = Plan(require_float(mod).main, self.recipe).marked()
-        return with_choices(mod.with_main(marked), self.recipe.layers)
+        annotated = Plan(require_float(mod).main, self.recipe).annotated()
+        return with_choices(mod.with_main(annotated), self.recipe.layers)
 
     def __repr__(self) -> str:
         return "Annotate()"
@@ -65,7 +65,7 @@ class Plan:
             if (is_layer(node) or node.op is ops.take) and choice_name(node) in recipe.layers
         }
         self._int4 = {node for node in chosen if recipe.layers[choice_name(node)].is_int4}
-        self._grids = recipe.grids
+        self._given_int4 = recipe.given_int4
         self.skipped = {
             node for node in function.nodes
             if node in skipped or (node in chosen and not chosen[node].is_integer)
@@ -86,14 +86,14 @@ class Plan:
         self._needs: dict[Node, list[Need]] = {}
         self.stored: set[Node] = set()  # tensors that exist only as codes
         self.rounded: set[Node] = set()  # tensors with a static uint8 scale, stored or not
-        self._sweep()
+        self._propagate()
 
     def _rule(self, node: Node) -> AnnotateRule | None:
         if self.config.for_core and has_integer_softmax(node) and node not in self.skipped:
             return lambda node, site: [Need.CODES]
         return rule_for(node, self.layers, self.skipped)
 
-    def _sweep(self) -> None:
+    def _propagate(self) -> None:
         """Readers first: a tensor's form follows from what all its readers need."""
         config, function = self.config, self.function
         # Float epilogues cost a network nothing once it has float steps between its layers.
@@ -133,8 +133,8 @@ class Plan:
         source = sources.get(node, node)
         return len(readers) > 1 and any(sources.get(reader) is not source for reader in readers)
 
-    def marked(self) -> Function:
-        marked: dict[tuple[Node, Need, int], Node] = {}
+    def annotated(self) -> Function:
+        annotated: dict[tuple[Node, Need, int], Node] = {}
 
         def read(reader: Node, old: Node, new: Node, need: Need) -> Node:
             if need in (Need.EITHER, Need.FUSED):
@@ -145,35 +145,35 @@ class Plan:
                 fenced = reader in self.skipped and not is_layer(reader) and is_float32(old)
                 return simulated_dequantize(new) if fenced else new
             key = (old, need, channel_axis(reader) if need is Need.ROWS else 0)
-            if key not in marked or need is Need.WEIGHT:  # a layer widens its own scales
-                marked[key] = self._mark(reader, old, new, need)
-            return marked[key]
+            if key not in annotated or need is Need.WEIGHT:  # a layer widens its own scales
+                annotated[key] = self._quantizer(reader, old, new, need)
+            return annotated[key]
 
         def visit(old: Node, inputs: Sequence[Node]) -> Node:
             operands = zip(old.inputs, inputs, self._needs[old], strict=True)
             node = old.with_inputs([read(old, *operand) for operand in operands])
             if old in self._always_rounded:
-                return markers.mark_activation(node, scales.global_grid(self.config))
-            return map_functions(node, lambda body: self._bodies[body].marked())
+                return fake_quant.on_activation(node, scales.global_qparams(self.config))
+            return map_functions(node, lambda body: self._bodies[body].annotated())
 
         return transform(self.function, visit)
 
-    def _mark(self, reader: Node, old: Node, x: Node, need: Need) -> Node:
+    def _quantizer(self, reader: Node, old: Node, x: Node, need: Need) -> Node:
         config = self.config
         if need is Need.CODES:
-            return markers.mark_activation(x, scales.global_grid(config))
+            return fake_quant.on_activation(x, scales.global_qparams(config))
         if need in _AT_RUN_TIME:
-            return markers.mark_at_run_time(x, _AT_RUN_TIME[need], channel_axis(reader))
+            return fake_quant.at_run_time(x, _AT_RUN_TIME[need], channel_axis(reader))
         if need is Need.WIDE:
             wide = (y for y in self.function.readers[old] if self.layers.get(y) == STATIC_INT16)
             limit = min(weights.largest_wide_code(y, config) for y in wide)
-            return markers.mark_activation(
-                x, scales.wide_grid((0, config.global_scale), limit, config)
+            return fake_quant.on_activation(
+                x, scales.wide_qparams((0, config.global_scale), limit, config)
             )
         is_int4 = reader in self._int4
-        if is_int4 and (grid := self._grids.get(choice_name(reader))):
-            if grid.shape == x.shape:
-                kept = weights.Weights(x.value, grid.scale, ops.int4.BOUNDS, grid.groups)
-                return markers.mark_weights(x, kept)
+        if is_int4 and (given := self._given_int4.get(choice_name(reader))):
+            if given.shape == x.shape:
+                kept = weights.Weights(x.value, given.scale, ops.int4.BOUNDS, given.groups)
+                return fake_quant.on_weights(x, kept)
             is_int4 = False  # these are the layer's zero points
-        return markers.mark_weights(x, weights.fitted(x.value, reader, config, is_int4))
+        return fake_quant.on_weights(x, weights.fitted(x.value, reader, config, is_int4))

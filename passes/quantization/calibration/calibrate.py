@@ -1,4 +1,4 @@
-"""Calibrate: give the markers of an annotated graph their scales, from a profile."""
+"""Calibrate: give the fake quantizers of an annotated graph their scales, from a profile."""
 
 from __future__ import annotations
 
@@ -9,13 +9,19 @@ from collections.abc import Callable, Sequence
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node, transform
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.calibration.modes import MODES, wide_range
 from relayq.passes.quantization.calibration.sharing import SharedRanges
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
 from relayq.passes.quantization.profiling.statistics import Statistics
-from relayq.passes.quantization.scales import Grid, Range, activation_grid, global_grid, wide_grid
+from relayq.passes.quantization.scales import (
+    QParams,
+    Range,
+    activation_qparams,
+    global_qparams,
+    wide_qparams,
+)
 from relayq.passes.quantization.traits import ceiling_of
 
 
@@ -30,25 +36,24 @@ class Calibrate:
 
     def __call__(self, annotated: IRModule) -> IRModule:
         if self._profile is None:
-            return annotated.with_main(_with_grids(annotated.main, self._global_grid))
+            return annotated.with_main(_with_qparams(annotated.main, self._global_qparams))
         tensors = _Tensors(annotated.main, self._profile)
         if missing := tensors.missing:
             raise Error(f"the profile has no range for {min(missing)!r}: pass the dataset instead")
         shared = self._shared(annotated.main, tensors)
 
-        def grid(marker: Node, own: Grid) -> Grid:
+        def chosen(quantizer: Node, own: QParams) -> QParams:
             if own.dtype == "uint8":
-                low, high = shared[marker]
-                high = (
-                    min(high, _lowest_ceiling(marker.inputs[0])) if self._config.for_onnx else high
-                )
-                return activation_grid((low, high), self._config)
+                low, high = shared[quantizer]
+                if self._config.for_onnx:
+                    high = min(high, _lowest_ceiling(quantizer.inputs[0]))
+                return activation_qparams((low, high), self._config)
             limits = tensors.range(
-                marker, lambda seen: wide_range(seen, own.bounds[1], self._config)
+                quantizer, lambda seen: wide_range(seen, own.bounds[1], self._config)
             )
-            return wide_grid(limits, own.bounds[1], self._config)
+            return wide_qparams(limits, own.bounds[1], self._config)
 
-        return annotated.with_main(_with_grids(annotated.main, grid))
+        return annotated.with_main(_with_qparams(annotated.main, chosen))
 
     def unfit_for_codes(self, annotated: IRModule) -> set[str]:
         """Keys of tensors that the profile lacks, or whose readers want very different ranges."""
@@ -66,34 +71,35 @@ class Calibrate:
             annotated, lambda x: tensors.range(x, self._best_range), tensors.is_pinned
         )
 
-    def _global_grid(self, marker: Node, own: Grid) -> Grid:
+    def _global_qparams(self, quantizer: Node, own: QParams) -> QParams:
         if own.dtype == "uint8":
-            return global_grid(self._config)
-        return wide_grid((0, self._config.global_scale), own.bounds[1], self._config)
+            return global_qparams(self._config)
+        return wide_qparams((0, self._config.global_scale), own.bounds[1], self._config)
 
     def __repr__(self) -> str:
         return "Calibrate()"
 
 
 class _Tensors:
-    """What a profile has seen of the tensor under each static marker."""
+    """What a profile has seen of the tensor under each static quantizer."""
 
     def __init__(self, annotated: Function, profile: Profile) -> None:
-        function, self._plain = markers.strip(annotated)
-        keys, marked = tensor_keys(function), filter(markers.static_grid_of, annotated.nodes)
-        self.keys = {x: keys[self._plain[x]] for x in marked if not self._plain[x].is_const}
+        function, self._plain = fake_quant.strip(annotated)
+        keys = tensor_keys(function)
+        quantizers = filter(fake_quant.static_qparams_of, annotated.nodes)
+        self.keys = {x: keys[self._plain[x]] for x in quantizers if not self._plain[x].is_const}
         self.missing = set(self.keys.values()) - profile.tensors.keys()
         self._seen = profile.tensors
 
-    def range(self, marker: Node, choose: Callable[[Statistics], Range]) -> Range:
-        if marker not in self.keys:
-            value = self._plain[marker].value
+    def range(self, quantizer: Node, choose: Callable[[Statistics], Range]) -> Range:
+        if quantizer not in self.keys:
+            value = self._plain[quantizer].value
             return float(value.min(initial=0)), float(value.max(initial=0))
-        seen = self._seen[self.keys[marker]]
+        seen = self._seen[self.keys[quantizer]]
         return seen.pinned or choose(seen)
 
-    def is_pinned(self, marker: Node) -> bool:
-        return marker in self.keys and self._seen[self.keys[marker]].pinned is not None
+    def is_pinned(self, quantizer: Node) -> bool:
+        return quantizer in self.keys and self._seen[self.keys[quantizer]].pinned is not None
 
 
 def _lowest_ceiling(x: Node) -> float:
@@ -104,10 +110,10 @@ def _lowest_ceiling(x: Node) -> float:
     return math.inf
 
 
-def _with_grids(function: Function, grid: Callable[[Node, Grid], Grid]) -> Function:
+def _with_qparams(function: Function, chosen: Callable[[Node, QParams], QParams]) -> Function:
     def visit(node: Node, inputs: Sequence[Node]) -> Node:
-        if own := markers.static_grid_of(node):
-            return markers.mark_activation(inputs[0], grid(node, own))
+        if own := fake_quant.static_qparams_of(node):
+            return fake_quant.on_activation(inputs[0], chosen(node, own))
         return node.with_inputs(inputs)
 
     return transform(function, visit)

@@ -10,7 +10,7 @@ import numpy as np
 from relayq.ir import Array
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.profiling.statistics import Statistics
-from relayq.passes.quantization.scales import Range, activation_grids, code_bounds
+from relayq.passes.quantization.scales import Range, code_bounds, scales_and_zero_points
 
 PERCENTILE = 0.99999
 _KL_BINS = 2048
@@ -144,7 +144,7 @@ class SquaredError:
         self._moments = np.concatenate([np.zeros((3, 1)), np.cumsum(moments, 1)], 1)
 
     def __call__(self, low: Any, high: Any) -> Array:
-        scale, zero_point = activation_grids(low, high, self._config)
+        scale, zero_point = scales_and_zero_points(low, high, self._config)
         step = scale.astype(np.float64)
         first, last = code_bounds(self._config, self._config.symmetric)
         bottom, top = (first - zero_point) * step, (last - zero_point) * step

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from relayq.ir import Function, Node, Role
-from relayq.passes.quantization.markers import grid_of
+from relayq.passes.quantization.fake_quant import qparams_of
 from relayq.passes.quantization.scales import Range
 from relayq.passes.quantization.traits import MOVES
 
@@ -25,46 +25,49 @@ class _Group:
 
 
 class SharedRanges:
-    """A range for each static marker of a function, given the range that each would like.
+    """A range for each static quantizer of a function, given the range that each would like.
 
-    A marker that is `pinned` gets exactly its wish.
+    A quantizer that is `pinned` gets exactly its wish.
     """
 
     def __init__(
         self, function: Function, wish: Callable[[Node], Range], pinned: Callable[[Node], bool]
     ) -> None:
-        self.markers = [node for node in function.nodes if grid_of(node)]
+        self.quantizers = [node for node in function.nodes if qparams_of(node)]
         self.sources, computed_with = _trace(function)
-        followers: dict[Node, list[Node]] = {marker: [] for marker in self.markers}
-        for marker in self.markers:
-            for source in self.sources[marker]:
-                followers[source].append(marker)
+        followers: dict[Node, list[Node]] = {quantizer: [] for quantizer in self.quantizers}
+        for quantizer in self.quantizers:
+            for source in self.sources[quantizer]:
+                followers[source].append(quantizer)
 
         # Codes that are only moved need cover no more than what is read in the end.
         needs: dict[Node, Range] = {}
-        for marker in reversed(self.markers):
-            later = [needs[follower] for follower in followers[marker]]
-            follows = later and marker not in computed_with and not pinned(marker)
-            needs[marker] = _hull(later) if follows else wish(marker)
-        # Markers whose readers want very different ranges, such as boxes beside scores.
+        for quantizer in reversed(self.quantizers):
+            later = [needs[follower] for follower in followers[quantizer]]
+            follows = later and quantizer not in computed_with and not pinned(quantizer)
+            needs[quantizer] = _hull(later) if follows else wish(quantizer)
+        # Quantizers whose readers want very different ranges, such as boxes beside scores.
         self.too_coarse = [
-            marker
-            for marker in self.markers
+            quantizer
+            for quantizer in self.quantizers
             if any(
-                0 < _HARMFUL * _width(needs[f]) < _width(needs[marker]) for f in followers[marker]
+                0 < _HARMFUL * _width(needs[f]) < _width(needs[quantizer])
+                for f in followers[quantizer]
             )
         ]
 
-        self._groups = {m: _Group(needs[m], _width(needs[m]), [m], pinned(m)) for m in self.markers}
-        for marker in self.markers:
-            for source in self.sources[marker]:
-                self._share(source, marker)
+        self._groups = {
+            m: _Group(needs[m], _width(needs[m]), [m], pinned(m)) for m in self.quantizers
+        }
+        for quantizer in self.quantizers:
+            for source in self.sources[quantizer]:
+                self._share(source, quantizer)
 
-    def __getitem__(self, marker: Node) -> Range:
-        return self._groups[marker].range
+    def __getitem__(self, quantizer: Node) -> Range:
+        return self._groups[quantizer].range
 
-    def _share(self, source: Node, marker: Node) -> None:
-        before, after = self._groups[source], self._groups[marker]
+    def _share(self, source: Node, quantizer: Node) -> None:
+        before, after = self._groups[source], self._groups[quantizer]
         if before is after:
             return
         pins = {group.range for group in (before, after) if group.is_pinned}
@@ -72,7 +75,7 @@ class SharedRanges:
         if len(pins) > 1 or (after.is_pinned and joint != before.range):
             return
         # Finer codes would bring back nothing that the only source has lost.
-        futile = len(self.sources[marker]) == 1 and joint == before.range
+        futile = len(self.sources[quantizer]) == 1 and joint == before.range
         widths = [before.finest] if futile else [before.finest, after.finest]
         finest = min(filter(None, widths), default=0.0)
         if futile or (not before.is_pinned and _width(joint) <= _HARMLESS * finest):
@@ -83,19 +86,19 @@ class SharedRanges:
 
 
 def _trace(function: Function) -> tuple[dict[Node, list[Node]], set[Node]]:
-    """The markers whose codes each marker reads again, and those that arithmetic reads."""
+    """The quantizers whose codes each one reads again, and those that arithmetic reads."""
     carried: dict[Node, list[Node]] = {}
     sources: dict[Node, list[Node]] = {}
     computed_with: set[Node] = set()
     for node in function.nodes:
         incoming = list(dict.fromkeys(m for x in node.inputs for m in carried.get(x, ())))
-        if grid_of(node):
+        if qparams_of(node):
             sources[node], carried[node] = incoming, [node]
         elif node.op.quantization in (*MOVES, Role.CLAMP):
             carried[node] = incoming
         else:
             computed_with.update(incoming)
-    computed_with.update(marker for x in function.outputs for marker in carried.get(x, ()))
+    computed_with.update(quantizer for x in function.outputs for quantizer in carried.get(x, ()))
     return sources, computed_with
 
 

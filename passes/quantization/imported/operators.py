@@ -12,7 +12,7 @@ from relayq.ir import Array, Node, Op, TensorType, const
 from relayq.ir.types import FLOATS, INTEGERS, broadcast_shapes, require_dtype
 from relayq.ops import qnn
 from relayq.ops.formats import code_range
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 
 # Kernels take uint8. An int8 code is the same number as the uint8 one that is this much larger.
 SIGNED_OFFSET = 128
@@ -59,21 +59,21 @@ def as_arithmetic(node: Node) -> Node:
     return ops.cast(codes, dtype=node.dtype)
 
 
-def grid_of(node: Node) -> Grid | None:
-    """The uint8 grid of a conversion that has 8 bits and one ordinary scale, known in advance."""
-    grid = _fixed_grid(node)
-    if grid is None or grid.dtype not in ("int8", "uint8"):
+def qparams_of(node: Node) -> QParams | None:
+    """As uint8, those of a conversion that has 8 bits and one ordinary scale, known in advance."""
+    qparams = _fixed_qparams(node)
+    if qparams is None or qparams.dtype not in ("int8", "uint8"):
         return None
-    return Grid(grid.scale, grid.zero_point + SIGNED_OFFSET * (grid.dtype == "int8"))
+    return QParams(qparams.scale, qparams.zero_point + SIGNED_OFFSET * (qparams.dtype == "int8"))
 
 
-def wide_grid_of(node: Node) -> Grid | None:
+def wide_qparams_of(node: Node) -> QParams | None:
     """The same for int16, which layers take only with a zero point of 0."""
-    grid = _fixed_grid(node)
-    return grid if grid and (grid.dtype, grid.zero_point) == ("int16", 0) else None
+    qparams = _fixed_qparams(node)
+    return qparams if qparams and (qparams.dtype, qparams.zero_point) == ("int16", 0) else None
 
 
-def _fixed_grid(node: Node) -> Grid | None:
+def _fixed_qparams(node: Node) -> QParams | None:
     if node.op not in (quantize_linear, dequantize_linear):
         return None
     _, scale, zero_point = node.inputs
@@ -82,7 +82,7 @@ def _fixed_grid(node: Node) -> Grid | None:
     if scale.dtype != "float32" or not _SCALES[0] <= scale.value <= _SCALES[1]:
         return None
     dtype = zero_point.dtype
-    return Grid(float(scale.value), int(zero_point.value), code_range(dtype), dtype)
+    return QParams(float(scale.value), int(zero_point.value), code_range(dtype), dtype)
 
 
 def unsigned(codes: Node) -> Node:

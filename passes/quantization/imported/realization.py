@@ -23,7 +23,7 @@ from relayq.passes.quantization.layers import bodies, channel_shape, choice_name
 from relayq.passes.quantization.realization.given_rescale import nearest_codes, rescale
 from relayq.passes.quantization.realization.realize import Realization
 from relayq.passes.quantization.realization.values import UNLIMITED, Codes, Sum, Term, Value, Wide
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 from relayq.passes.simplification.rounding import decisive_nodes
 
 _MOVES = (ops.reshape, ops.transpose, ops.strided_slice, ops.broadcast_to, ops.take, ops.max_pool)
@@ -80,55 +80,55 @@ class GivenScales(Realization):
         return operators.signed(codes)
 
     def _converted(self, node: Node) -> Value:
-        if wide := operators.wide_grid_of(node):
+        if wide := operators.wide_qparams_of(node):
             return self._converted_wide(node, wide)
-        x, grid = node.inputs[0], operators.grid_of(node)
-        if grid is None:
+        x, qparams = node.inputs[0], operators.qparams_of(node)
+        if qparams is None:
             return operators.as_arithmetic(self._in_float(node))
         if node.op is dequantize_linear:
-            return Codes(self._unsigned.get(x) or operators.unsigned(self.as_float(x)), grid)
-        codes = self.as_codes(x, grid).node
+            return Codes(self._unsigned.get(x) or operators.unsigned(self.as_float(x)), qparams)
+        codes = self.as_codes(x, qparams).node
         if codes.name is None and not isinstance(self._values[x], Codes):  # a QLinear result
             codes = self._adopt(codes.replace(name=node.name), node)
         return self._signed(node, codes) if node.dtype == "int8" else codes
 
-    def _converted_wide(self, node: Node, grid: Grid) -> Value:
+    def _converted_wide(self, node: Node, qparams: QParams) -> Value:
         """A clip before the rounding bounds the codes, which may be what keeps sums in range."""
         x = node.inputs[0]
         if node.op is dequantize_linear:
             codes = self.as_float(x)
-            bounds = codes.attrs["bounds"] if codes.op is qnn.quantize else grid.bounds
-            return Wide(codes, grid._replace(bounds=bounds))
+            bounds = codes.attrs["bounds"] if codes.op is qnn.quantize else qparams.bounds
+            return Wide(codes, qparams._replace(bounds=bounds))
         if x.op is ops.clip:
-            low, high = grid.encode(x.op.evaluate(np.array(UNLIMITED), **x.attrs)).tolist()
-            x, grid = x.inputs[0], grid._replace(bounds=(low, high))
+            low, high = qparams.encode(x.op.evaluate(np.array(UNLIMITED), **x.attrs)).tolist()
+            x, qparams = x.inputs[0], qparams._replace(bounds=(low, high))
         if x in self._decisive:
-            return nearest_codes(self.as_float(x) / grid.scale, grid)
-        return self._quantized(x, grid)
+            return nearest_codes(self.as_float(x) / qparams.scale, qparams)
+        return self._quantized(x, qparams)
 
-    def next_grid(self, node: Node) -> Grid | None:
+    def next_qparams(self, node: Node) -> QParams | None:
         readers = self._readers[node]
         only = len(readers) == self._uses[node] == 1 and readers[0].op is quantize_linear
-        return operators.grid_of(readers[0]) if only else None
+        return operators.qparams_of(readers[0]) if only else None
 
-    def as_codes(self, node: Node, grid: Grid) -> Codes:
+    def as_codes(self, node: Node, qparams: QParams) -> Codes:
         value = self._values[node]
-        if isinstance(value, Codes) and value.grid != grid:
+        if isinstance(value, Codes) and value.qparams != qparams:
             value = Sum(terms=(Term.of(value),))
         if isinstance(value, Sum):
-            return Codes(self._adopt(rescale(value, grid, self._ties_to_even), node), grid)
+            return Codes(self._adopt(rescale(value, qparams, self._ties_to_even), node), qparams)
         if isinstance(value, Node) and node in self._decisive and node not in self._curves:
-            return Codes(self._adopt(nearest_codes(value / grid.scale, grid), node), grid)
-        return super().as_codes(node, grid)
+            return Codes(self._adopt(nearest_codes(value / qparams.scale, qparams), node), qparams)
+        return super().as_codes(node, qparams)
 
     def _four_bit_layer(self, layer: Node, blocks: Blocks) -> Value:
         exact = exact_codes(blocks)
         if exact is None:
             self._reasons[choice_name(layer)] = "Its 4-bit blocks have unrelated scales."
             return self._in_float(layer)
-        steps, grid = exact
-        stored = Stored(steps, np.broadcast_to(grid.scale, steps.shape))
-        return self._best_layer(layer, stored, grid.groups if blocks.is_symmetric else None)
+        steps, qparams = exact
+        stored = Stored(steps, np.broadcast_to(qparams.scale, steps.shape))
+        return self._best_layer(layer, stored, qparams.groups if blocks.is_symmetric else None)
 
     def _best_layer(
         self, layer: Node, weights: Stored | None, groups: Groups | None = None
@@ -161,12 +161,12 @@ class GivenScales(Realization):
         data, scale = self._values[layer.inputs[0]], weights.scale_by_row()
         assert isinstance(data, Codes | Wide)
         assert scale is not None
-        zero_point = data.grid.zero_point
-        sums = integer_layer(layer, data.node, zero_point, weights.steps, data.grid.scale, scale)
+        zero_point = data.qparams.zero_point
+        sums = integer_layer(layer, data.node, zero_point, weights.steps, data.qparams.scale, scale)
         if groups:
             sums = sums.with_inputs([data.node, packed(weights.steps, groups)])
         low, high = _sum_bounds(weights, data)
-        step = scale.astype(np.float64) * data.grid.scale
+        step = scale.astype(np.float64) * data.qparams.scale
         step = step.reshape(channel_shape(layer)) if scale.ndim else np.asarray(step)
         sums = self._adopt(sums, layer.replace(name=None))
         return Sum(terms=(Term(sums, 0, step, int(low.min()), int(high.max())),))
@@ -190,11 +190,11 @@ class GivenScales(Realization):
     def _border_has_a_code(self, pad: Node) -> bool:
         """Whether padding the codes gives what padding the floats does."""
         data = self._values[pad.inputs[0]]
-        same_later = isinstance(data, Codes) and self.next_grid(pad) == data.grid
+        same_later = isinstance(data, Codes) and self.next_qparams(pad) == data.qparams
         return same_later or pad.attrs["pad_value"] == 0
 
 
 def _sum_bounds(weights: Stored, data: Codes | Wide) -> tuple[Array, Array]:
-    low, high = data.grid.bounds if isinstance(data, Wide) else code_range(data.grid.dtype)
+    low, high = data.qparams.bounds if isinstance(data, Wide) else code_range(data.qparams.dtype)
     # Padding is zero, whatever the bounds.
-    return accumulator_bounds(weights.steps, data.grid.zero_point, (min(low, 0), max(high, 0)))
+    return accumulator_bounds(weights.steps, data.qparams.zero_point, (min(low, 0), max(high, 0)))

@@ -9,7 +9,7 @@ import numpy as np
 from relayq.ir import Array, Function, Node, const, transform
 from relayq.ops import qnn
 from relayq.ops.simulation import bias_correction
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.layers import channel_axis, channel_shape, choice_name
 from relayq.passes.quantization.profiling.profile import Profile
 
@@ -18,7 +18,7 @@ def with_bias_corrections(
     calibrated: Function, profile: Profile, layers: Container[str] | None = None
 ) -> Function:
     """For the named layers, or for all."""
-    function, plain = markers.strip(calibrated)
+    function, plain = fake_quant.strip(calibrated)
     statistics = profile.by_node(function)
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:
@@ -38,14 +38,15 @@ def with_bias_corrections(
 
 def _wants_correction(node: Node, function: Function) -> bool:
     """A row with a scale of its own may be far smaller than the mean, so such layers get none."""
-    is_weighted = node.op in qnn.FORMS and any(map(markers.weights_of, node.inputs[1:2]))
-    if not (is_weighted and markers.static_grid_of(node.inputs[0])):
+    is_weighted = node.op in qnn.FORMS and any(map(fake_quant.weights_of, node.inputs[1:2]))
+    if not (is_weighted and fake_quant.static_qparams_of(node.inputs[0])):
         return False
     return not any(reader.op is bias_correction for reader in function.readers[node])
 
 
 def _mean_error(layer: Node, means: Array) -> Array:
-    weights, exact = markers.weights_of(layer.inputs[1]), markers.unmarked(layer.inputs[1]).value
+    weights = fake_quant.weights_of(layer.inputs[1])
+    exact = fake_quant.unrounded(layer.inputs[1]).value
     assert weights is not None
     outputs, inputs = exact.shape[:2]
     codes = weights.codes().reshape(outputs, inputs, -1)

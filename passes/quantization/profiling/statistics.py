@@ -19,7 +19,7 @@ _CHUNK = 1 << 16  # elements at a time, so that the passes over them stay in cac
 class Statistics:
     """A range, a histogram and channel sums.
 
-    A value's bin is the upper half of its float32 bits. That grid is the same for all data, so
+    A value's bin is the upper half of its float32 bits. The bins are the same for all data, so
     no range need be known first, and each bin is under 1% wide, whatever the magnitude.
     """
 

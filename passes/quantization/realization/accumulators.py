@@ -49,9 +49,9 @@ def round_to_fit(accumulator: Accumulator, scale: Any, config: QConfig) -> Round
         scale = scale.astype(np.float32).astype(np.float64)
         codes = weights.codes(scale)
         if isinstance(data, Codes):
-            low, high = accumulator_bounds(codes, data.grid.zero_point)
+            low, high = accumulator_bounds(codes, data.qparams.zero_point)
         elif isinstance(data, Wide):
-            low, high = accumulator_bounds(codes, 0, data.grid.bounds)
+            low, high = accumulator_bounds(codes, 0, data.qparams.bounds)
         else:  # any zero point may come
             low, high = accumulator_bounds(codes, 0)
             low, high = low - high, high - low
@@ -67,7 +67,7 @@ def integer_layer(accumulator: Accumulator, rounded: Rounded, bias: Array | None
     scale = np.asarray(rounded.scale if weights.scale.ndim else rounded.scale[0], np.float32)
     attrs = {**layer.attrs, "weight_scale": freeze(scale), "zero_point": 0}
     if not isinstance(data, Rows):
-        attrs.update(zero_point=data.grid.zero_point, input_scale=data.grid.scale)
+        attrs.update(zero_point=data.qparams.zero_point, input_scale=data.qparams.scale)
         codes = data.node
     elif layer.op is ops.conv_transpose:  # its results meet different weights, so none share a sum
         codes = ops.cast(data.codes, dtype="int16") - ops.cast(data.zero_point, dtype="int16")
@@ -92,7 +92,7 @@ def float_layer(accumulator: Accumulator, rounded: Rounded, offset: Array) -> No
         scale = channel_constant(accumulator, rounded.scale, "float32")
         result = qnn.dequantize(integer_layer(accumulator, rounded), scale) * data.scale
     else:
-        step = rounded.scale * data.grid.scale
+        step = rounded.scale * data.qparams.scale
         bias = np.rint(offset / step)
         fits = (np.maximum(-(rounded.low + bias), rounded.high + bias) <= INT32_MAX).all()
         total = integer_layer(accumulator, rounded, bias if fits else None)

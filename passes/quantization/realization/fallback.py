@@ -10,14 +10,14 @@ from relayq import ops
 from relayq.ir import Array, Function, Node, const, map_functions, transform
 from relayq.ops import qnn
 from relayq.ops.simulation import SIMULATED_OPS, bias_correction
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 
 
 def fallback(annotated: Function, weight_scales: Mapping[Node, Array]) -> Function:
-    """`weight_scales` are by marker. With them the codes are the integer graph's, stored once."""
+    """`weight_scales` are by quantizer. They give the integer graph's codes, stored once."""
 
     def visit(old: Node, inputs: Sequence[Node]) -> Node:
-        if weights := markers.weights_of(old):
+        if weights := fake_quant.weights_of(old):
             scale = weight_scales.get(old, weights.scale)
             # As a layer's attribute has them.
             scales = const(scale.ravel() if weights.scale.ndim else scale.flat[0], "float32")

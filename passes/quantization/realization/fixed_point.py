@@ -25,7 +25,7 @@ from relayq.passes.quantization.realization.accumulators import (
     round_to_fit,
 )
 from relayq.passes.quantization.realization.values import Accumulator, Codes, Sum, Term
-from relayq.passes.quantization.scales import TOLERANCE, Grid, power2_above
+from relayq.passes.quantization.scales import TOLERANCE, QParams, power2_above
 
 _LARGEST_SHIFT = 30
 # Rounding a factor moves the result by less than 2**-_GUARD_BITS of a step, even if that costs
@@ -36,20 +36,20 @@ _INEXACT_MULTIPLIER = 2.0**9
 
 
 def requantize(
-    total: Sum, grid: Grid, config: QConfig, is_shared: bool = False
+    total: Sum, qparams: QParams, config: QConfig, is_shared: bool = False
 ) -> tuple[Node, Rounded | None]:
-    """The codes of a sum on a grid, and its layer's weights as they were rounded.
+    """The codes of a sum, and its layer's weights as they were rounded.
 
     Weights that other layers share keep their scale, and so their codes.
     """
     terms, rounded = total.terms, None
-    step = grid.scale if total.gain is None else grid.scale / total.gain
+    step = qparams.scale if total.gain is None else qparams.scale / total.gain
     ratios = [term.scale / step for term in terms]
     offset = total.offset / step
     if total.accumulator is None:
         offset = _within_reach(offset, _reach(terms, ratios))
         worst = _reach(terms, ratios) + np.abs(offset)
-        shift = np.maximum(_largest_shift(worst, grid), _smallest_shift(terms))
+        shift = np.maximum(_largest_shift(worst, qparams), _smallest_shift(terms))
         addends = [(term.node, term.zero_point) for term in terms]
         factors = [_factor(ratio, shift, config) for ratio in ratios]
         if offset.any():
@@ -62,14 +62,14 @@ def requantize(
         ratios = [by_channel(layer, ratio) for ratio in ratios]
         exact = config.shifts_only or not (config.power2_weights or is_shared)
         rounded, bias, factors, shift = _fit(
-            layer, terms, ratios, offset, step, grid, config, exact
+            layer, terms, ratios, offset, step, qparams, config, exact
         )
         addends = [(integer_layer(layer, rounded, bias), 0)]
         addends += [(term.node, term.zero_point) for term in terms]
         shape = channel_shape(layer.layer)
         factors, shift = [factor.reshape(shape) for factor in factors], shift.reshape(shape)
-    low, high = grid.encode(total.limits).tolist()
-    return _emit(addends, factors, shift, grid._replace(bounds=(low, high)), config), rounded
+    low, high = qparams.encode(total.limits).tolist()
+    return _emit(addends, factors, shift, qparams._replace(bounds=(low, high)), config), rounded
 
 
 def _fit(
@@ -78,13 +78,13 @@ def _fit(
     ratios: Sequence[Array],
     offset: Array,
     step: Array | float,
-    grid: Grid,
+    qparams: QParams,
     config: QConfig,
     exact: bool,
 ) -> tuple[Rounded, Array, list[Array], Array]:
     """Weights, int32 bias, factors and shift. `ratios` and `offset` are in units of `step`."""
     assert isinstance(layer.data, Codes)
-    gain = layer.data.grid.scale / by_channel(layer, step)
+    gain = layer.data.qparams.scale / by_channel(layer, step)
     rounded = round_to_fit(layer, layer.weights.scale, config)
     ratio, others = gain * rounded.scale, _reach(terms, ratios)
     offset = by_channel(layer, offset)
@@ -94,7 +94,7 @@ def _fit(
     floor = np.full(ratio.shape, _smallest_shift(terms), np.float64)
     if not exact:
         floor = np.clip(np.ceil(np.log2(_INEXACT_MULTIPLIER / ratio)), floor, _LARGEST_SHIFT)
-    shift = np.maximum(for_all_channels(layer, _largest_shift(worst, grid), np.min), floor)
+    shift = np.maximum(for_all_channels(layer, _largest_shift(worst, qparams), np.min), floor)
     scale = rounded.scale
     while True:
         unit = gain * np.exp2(shift)  # the multiplier of a weight scale of 1
@@ -105,7 +105,7 @@ def _fit(
         bias = np.rint(offset * np.exp2(shift) / multiplier)
         factors = [multiplier, *(_factor(r, shift, config) for r in ratios)]
         reach = np.maximum(-(rounded.low + bias), rounded.high + bias)
-        peak = reach * multiplier + _reach(terms, factors[1:]) + _rounding_room(grid, shift)
+        peak = reach * multiplier + _reach(terms, factors[1:]) + _rounding_room(qparams, shift)
         lower = for_all_channels(layer, (peak > INT32_MAX) & (shift > floor), np.any)
         # Where the shift can go no lower, the accumulator must fit all the same.
         widen = for_all_channels(layer, (reach > INT32_MAX) & ~lower, np.any)
@@ -126,12 +126,12 @@ def _within_reach(offset: Array, reach: Any) -> Array:
     return np.asarray(np.clip(offset, -limit, limit))
 
 
-def _rounding_room(grid: Grid, shift: Any) -> Any:
-    return (grid.zero_point + 0.5) * np.exp2(shift)
+def _rounding_room(qparams: QParams, shift: Any) -> Any:
+    return (qparams.zero_point + 0.5) * np.exp2(shift)
 
 
-def _largest_shift(worst: Any, grid: Grid) -> Any:
-    room = INT32_MAX / (worst * 1.001 + _rounding_room(grid, 0))
+def _largest_shift(worst: Any, qparams: QParams) -> Any:
+    room = INT32_MAX / (worst * 1.001 + _rounding_room(qparams, 0))
     return np.minimum(np.floor(np.log2(room)), _LARGEST_SHIFT)
 
 
@@ -153,7 +153,7 @@ def _emit(
     addends: Sequence[tuple[Node, int]],
     factors: Sequence[Array],
     shift: Array,
-    grid: Grid,
+    qparams: QParams,
     config: QConfig,
 ) -> Node:
     rounding: str | None = config.rounding
@@ -170,9 +170,9 @@ def _emit(
         *operands,
         const(shift, "int32"),
         zero_points=[zero_point for _, zero_point in addends],
-        out_zero_point=grid.zero_point,
-        out_scale=grid.scale,
-        bounds=grid.bounds,
+        out_zero_point=qparams.zero_point,
+        out_scale=qparams.scale,
+        bounds=qparams.bounds,
         method="shift" if config.shifts_only else "multiply",
         rounding=rounding,
     )

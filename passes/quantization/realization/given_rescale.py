@@ -12,7 +12,7 @@ from relayq.ir import Array, Node, const
 from relayq.ops import qnn
 from relayq.ops.bounds import INT32_MAX
 from relayq.passes.quantization.realization.values import Sum, Term
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 
 # 32-bit lanes are used where they move no result by more than this part of a step.
 _NARROW_ERROR = 2.0**-14
@@ -23,32 +23,32 @@ _WIDE_SHIFT = 48
 _TIE_BITS = 12
 
 
-def rescale(total: Sum, grid: Grid, ties_to_even: bool) -> Node:
-    """The codes of a sum on a grid. Ties go up, unless the file's format has them go to even."""
+def rescale(total: Sum, qparams: QParams, ties_to_even: bool) -> Node:
+    """The codes of a sum. Ties go up, unless the file's format has them go to even."""
     terms, offset = _with_integer_bias(total)
     # In float32, as the runtimes that such files are made for work them out.
-    ratios = [np.asarray(t.scale, np.float32) / np.float32(grid.scale) for t in terms]
-    offset = np.asarray(offset / grid.scale)
-    low, high = grid.encode(total.limits).tolist()
-    grid = grid._replace(bounds=(low, high))
+    ratios = [np.asarray(t.scale, np.float32) / np.float32(qparams.scale) for t in terms]
+    offset = np.asarray(offset / qparams.scale)
+    low, high = qparams.encode(total.limits).tolist()
+    qparams = qparams._replace(bounds=(low, high))
     ordinary = all(np.abs(x).max() < 2.0**_TIE_BITS for x in (*ratios, offset))
     if ordinary and not (ties_to_even and _has_ties(ratios)):
-        return _fixed_point(terms, [ratio.astype(np.float64) for ratio in ratios], offset, grid)
+        return _fixed_point(terms, [ratio.astype(np.float64) for ratio in ratios], offset, qparams)
     parts = [
         qnn.dequantize(term.node, const(ratio), zero_point=term.zero_point)
         for term, ratio in zip(terms, ratios, strict=True)
     ]
     parts += [const(offset, "float32")] if offset.any() else []
-    return nearest_codes(functools.reduce(ops.add, parts), grid)
+    return nearest_codes(functools.reduce(ops.add, parts), qparams)
 
 
-def nearest_codes(steps: Node, grid: Grid) -> Node:
-    """Round, with ties to even, a float tensor that has been divided by the grid's scale.
+def nearest_codes(steps: Node, qparams: QParams) -> Node:
+    """Round, with ties to even, a float tensor that has been divided by the scale.
 
     `qnn.quantize` would multiply by a reciprocal, which can move a value across a tie.
     """
-    scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, grid.dtype)
-    return qnn.quantize(ops.rint(steps) * scale, scale, zero_point, bounds=grid.bounds)
+    scale, zero_point = const(qparams.scale, "float32"), const(qparams.zero_point, qparams.dtype)
+    return qnn.quantize(ops.rint(steps) * scale, scale, zero_point, bounds=qparams.bounds)
 
 
 def _with_integer_bias(total: Sum) -> tuple[Sequence[Term], Array]:
@@ -71,10 +71,12 @@ def _has_ties(ratios: Sequence[Array]) -> bool:
     return short and any((ratio % 1).any() for ratio in ratios)
 
 
-def _fixed_point(terms: Sequence[Term], ratios: Sequence[Array], offset: Array, grid: Grid) -> Node:
+def _fixed_point(
+    terms: Sequence[Term], ratios: Sequence[Array], offset: Array, qparams: QParams
+) -> Node:
     pairs = list(zip(terms, ratios, strict=True))
     worst = sum(term.reach * np.abs(ratio) for term, ratio in pairs) + np.abs(offset)
-    shift = np.floor(np.log2(INT32_MAX / (worst * 1.001 + grid.zero_point + 1)))
+    shift = np.floor(np.log2(INT32_MAX / (worst * 1.001 + qparams.zero_point + 1)))
     unit = np.exp2(-shift)
     error = sum(term.reach * np.abs(np.rint(r / unit) * unit - r) for term, r in pairs)
     if np.min(shift) < _TIE_BITS or np.max(error) > _NARROW_ERROR:
@@ -91,7 +93,7 @@ def _fixed_point(terms: Sequence[Term], ratios: Sequence[Array], offset: Array, 
         *operands,
         const(shift, "int32"),
         zero_points=zero_points,
-        out_zero_point=grid.zero_point,
-        out_scale=grid.scale,
-        bounds=grid.bounds,
+        out_zero_point=qparams.zero_point,
+        out_scale=qparams.scale,
+        bounds=qparams.bounds,
     )

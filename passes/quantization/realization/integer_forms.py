@@ -16,7 +16,7 @@ from relayq.ir import Array, Node, Role, const
 from relayq.ops import int4, qnn, recurrent
 from relayq.ops.formats import Scale
 from relayq.ops.simulation import bias_correction
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis, channel_shape
 from relayq.passes.quantization.realization.softmax import has_integer_softmax, integer_softmax
@@ -31,7 +31,7 @@ from relayq.passes.quantization.realization.values import (
     Wide,
 )
 from relayq.passes.quantization.registry import Registry
-from relayq.passes.quantization.scales import Grid, power2_above
+from relayq.passes.quantization.scales import QParams, power2_above
 from relayq.passes.quantization.weights import Weights
 
 _MOST_TERMS = 4
@@ -46,10 +46,10 @@ class Context(Protocol):
 
     def as_float(self, node: Node) -> Node: ...
 
-    def as_codes(self, node: Node, grid: Grid) -> Codes: ...
+    def as_codes(self, node: Node, qparams: QParams) -> Codes: ...
 
-    def next_grid(self, node: Node) -> Grid | None:
-        """The grid to which the node's only reader rounds it."""
+    def next_qparams(self, node: Node) -> QParams | None:
+        """The parameters with which the node's only reader rounds it."""
 
 
 RealizeRule = Callable[[Node, Sequence[Value], Context], Value | None]
@@ -60,8 +60,8 @@ realize_rule: Registry[RealizeRule] = Registry()
 def _layer(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
     if node.op not in qnn.FORMS:
         return None
-    data, weights = inputs[0], markers.weights_of(node.inputs[1])
-    if weights and markers.run_time_scale_of(node.inputs[0]) is Scale.SAMPLE:
+    data, weights = inputs[0], fake_quant.weights_of(node.inputs[1])
+    if weights and fake_quant.run_time_scale_of(node.inputs[0]) is Scale.SAMPLE:
         return _by_samples(node, weights, context)
     if weights is None or not isinstance(data, Codes | Wide | Rows):
         return None
@@ -75,13 +75,13 @@ def _by_samples(node: Node, weights: Weights, context: Context) -> Sum:
     if node.op is ops.conv and any(amount != 0 for pair in padding for amount in pair):
         padding.insert(channel_axis(node) - 1, (0, 0))
         x, attrs["padding"] = ops.pad(x, pad_width=[(0, 0), *padding]), ()
-    rows = Rows(*markers.quantize_at_run_time(x, Scale.SAMPLE, channel_axis(node)))
+    rows = Rows(*fake_quant.quantize_at_run_time(x, Scale.SAMPLE, channel_axis(node)))
     return Sum(Accumulator(node.replace(inputs=[x, node.inputs[1]], attrs=attrs), rows, weights))
 
 
 @realize_rule(*recurrent.INTEGER_FORMS)
 def _recurrence(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
-    weights = markers.weights_of(node.inputs[1])
+    weights = fake_quant.weights_of(node.inputs[1])
     if weights is None:
         return None
     gates, _, *others = map(context.as_float, node.inputs)
@@ -97,27 +97,29 @@ def _move(node: Node, inputs: Sequence[Value], context: Context) -> Value | None
     data = inputs[0]
     if not isinstance(data, Codes):
         return None
-    return Codes(node.with_inputs([data.node, *map(context.as_float, node.inputs[1:])]), data.grid)
+    return Codes(
+        node.with_inputs([data.node, *map(context.as_float, node.inputs[1:])]), data.qparams
+    )
 
 
 @realize_rule(ops.pad)
 def _pad(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
-    """The border gets the code of its value, if the grid has one near it."""
+    """The border gets the code of its value, if there is one near it."""
     data, value = inputs[0], node.attrs["pad_value"]
     if not isinstance(data, Codes):
         return None
-    low, high = data.grid.range
-    same_later = context.next_grid(node) == data.grid
+    low, high = data.qparams.range
+    same_later = context.next_qparams(node) == data.qparams
     if not (same_later or low <= value <= high):
         return None
-    attrs = {**node.attrs, "pad_value": int(data.grid.encode(value))}
-    return Codes(node.replace(inputs=[data.node], attrs=attrs), data.grid)
+    attrs = {**node.attrs, "pad_value": int(data.qparams.encode(value))}
+    return Codes(node.replace(inputs=[data.node], attrs=attrs), data.qparams)
 
 
 @realize_rule(ops.take)
 def _take(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
     """Only the rows that are looked up are dequantized."""
-    table = markers.weights_of(node.inputs[0])
+    table = fake_quant.weights_of(node.inputs[0])
     if table is None or node.attrs["axis"] != 0:
         return _move(node, inputs, context)
     indices = context.as_float(node.inputs[1])
@@ -137,12 +139,14 @@ def _packed_rows(table: Node, indices: Node) -> Node:
 
 @realize_rule(Role.JOIN)
 def _join(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
-    """Each part is rounded straight to the grid of the whole."""
-    grids = {part.grid if isinstance(part, Codes) else None for part in inputs}
-    grid = next(iter(grids)) if len(grids) == 1 else context.next_grid(node)
-    if grid is None:
+    """Each part is rounded straight to the scale of the whole."""
+    all_qparams = {part.qparams if isinstance(part, Codes) else None for part in inputs}
+    qparams = next(iter(all_qparams)) if len(all_qparams) == 1 else context.next_qparams(node)
+    if qparams is None:
         return None
-    return Codes(node.with_inputs([context.as_codes(x, grid).node for x in node.inputs]), grid)
+    return Codes(
+        node.with_inputs([context.as_codes(x, qparams).node for x in node.inputs]), qparams
+    )
 
 
 @realize_rule(Role.AVERAGE)
@@ -163,7 +167,7 @@ def _softmax(node: Node, inputs: Sequence[Value], context: Context) -> Value | N
     data = inputs[0]
     if not (context.config.for_core and isinstance(data, Codes) and has_integer_softmax(node)):
         return None
-    return Sum(terms=(integer_softmax(data.node, data.grid.scale, node.attrs["axis"]),))
+    return Sum(terms=(integer_softmax(data.node, data.qparams.scale, node.attrs["axis"]),))
 
 
 @realize_rule(Role.CLAMP)
@@ -201,19 +205,19 @@ def _product(node: Node, inputs: Sequence[Value], context: Context) -> Value | N
     if total is None or not (isinstance(right, Node) and right.is_const):
         return None
     finite = np.isfinite(right.value).all()
-    grid = context.next_grid(node)
-    if finite and context.config.adaptive and grid and total.accumulator:
-        return _with_gain(total, right.value.astype(np.float64), node, grid)
+    qparams = context.next_qparams(node)
+    if finite and context.config.adaptive and qparams and total.accumulator:
+        return _with_gain(total, right.value.astype(np.float64), node, qparams)
     total = _scaled(total, right.value.astype(np.float64), context.config) if finite else None
     return total if total and _is_one_rescale(total, node) else None
 
 
-def _with_gain(total: Sum, gain: Array, node: Node, grid: Grid) -> Sum | None:
+def _with_gain(total: Sum, gain: Array, node: Node, qparams: QParams) -> Sum | None:
     """A positive gain commutes with a ReLU, so it can join each channel's multiplier."""
     assert total.accumulator is not None
     _, data, weights = total.accumulator
     low, high = total.limits
-    if low == 0 and high * gain.min() > grid.range[1] - grid.scale / 2:  # the codes end there
+    if low == 0 and high * gain.min() > qparams.range[1] - qparams.scale / 2:  # the codes end there
         total = dataclasses.replace(total, limits=(0, np.inf))
     commutes = total.limits in (UNLIMITED, (0, np.inf)) and (gain > 0).all()
     if not (commutes and isinstance(data, Codes) and weights.scale.ndim):

@@ -23,7 +23,7 @@ from relayq.ir.function import FALLBACK
 from relayq.ops import qnn
 from relayq.ops.formats import Scale
 from relayq.ops.simulation import simulated_dequantize
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.attributes import BOUNDS, INNER_SUMS, OPTIONS
 from relayq.passes.quantization.config import QConfig, current_qconfig
 from relayq.passes.quantization.layers import choice_name
@@ -46,14 +46,14 @@ from relayq.passes.quantization.realization.values import (
     Value,
     Wide,
 )
-from relayq.passes.quantization.scales import Grid, wide_grid
+from relayq.passes.quantization.scales import QParams, wide_qparams
 from relayq.passes.quantization.traits import is_pointwise, variable_inputs
 
-_LARGEST_HALF = 2**15 - 1
+_LARGEST_INT16 = 2**15 - 1
 
 
 class Realize:
-    """Rewrite what is marked to integer operators. Any mix of integer and float is accepted."""
+    """Rewrite what is annotated to integer operators. Any mix of integer and float will do."""
 
     def __init__(self, **options: Any) -> None:
         self.config = current_qconfig().updated(**options)
@@ -71,8 +71,10 @@ class Realize:
         result = with_coarse_attention(IRModule({**mod.functions, "main": main}, attrs))
         if FALLBACK in attrs:  # it was realized before
             result = result.with_attrs(**{FALLBACK: attrs[FALLBACK]})
-        elif BOUNDS in attrs and realization.marker_scales:
-            result = result.with_attrs(**{FALLBACK: fallback(mod.main, realization.marker_scales)})
+        elif BOUNDS in attrs and realization.quantizer_scales:
+            result = result.with_attrs(
+                **{FALLBACK: fallback(mod.main, realization.quantizer_scales)}
+            )
         return with_shared_weights(result)
 
     def __repr__(self) -> str:
@@ -111,27 +113,31 @@ class Realization:
             self.function = annotated.with_outputs(list(map(self._output, annotated.outputs)))
 
     @property
-    def marker_scales(self) -> dict[Node, Array]:
-        """`weight_scales` by the weights' marker, for the layers of bodies too."""
+    def quantizer_scales(self) -> dict[Node, Array]:
+        """`weight_scales` by the weights' quantizer, for the layers of bodies too."""
         own = {layer.inputs[1]: scale for layer, scale in self.weight_scales.items()}
-        return own | {x: scale for body in self._bodies for x, scale in body.marker_scales.items()}
+        return own | {
+            x: scale for body in self._bodies for x, scale in body.quantizer_scales.items()
+        }
 
     def _output(self, node: Node) -> Node:
         """For a microcontroller, a function of codes is looked up in a table of int16."""
         curve, is_float = self._curves.get(node), isinstance(self._values[node], Node)
         if not (self.config.for_core and curve and is_float and np.isfinite(curve.values).all()):
             return self.as_float(node)
-        grid = wide_grid((curve.values.min(), curve.values.max()), _LARGEST_HALF, self.config)
+        qparams = wide_qparams(
+            (curve.values.min(), curve.values.max()), _LARGEST_INT16, self.config
+        )
         indices = ops.cast(curve.codes, dtype="int32")
-        codes = ops.take(const(grid.encode(curve.values)), indices, axis=0)
-        return self._adopt(qnn.dequantize(codes, const(grid.scale, "float32")), node)
+        codes = ops.take(const(qparams.encode(curve.values)), indices, axis=0)
+        return self._adopt(qnn.dequantize(codes, const(qparams.scale, "float32")), node)
 
     def _visit(self, node: Node) -> None:
         value = self._realized(node)
         if isinstance(value, Codes):
-            value = Codes(self._adopt(value.node, node), value.grid)
-            steps = np.arange(256, dtype=np.float32) - value.grid.zero_point
-            self._curves[node] = _Curve(value.node, steps * np.float32(value.grid.scale))
+            value = Codes(self._adopt(value.node, node), value.qparams)
+            steps = np.arange(256, dtype=np.float32) - value.qparams.zero_point
+            self._curves[node] = _Curve(value.node, steps * np.float32(value.qparams.scale))
         elif node.op is not simulated_dequantize and (curve := self._curve(node)):
             self._curves[node] = curve
         self._values[node] = self._adopt(value, node) if isinstance(value, Node) else value
@@ -139,11 +145,11 @@ class Realization:
             self._values[node] = self.as_float(node)
 
     def _realized(self, node: Node) -> Value:
-        if grid := markers.grid_of(node):
-            return self.as_codes(node.inputs[0], grid)
-        if grid := markers.static_grid_of(node):
-            return Wide(self._adopt(self._quantized(node.inputs[0], grid), node), grid)
-        if markers.run_time_scale_of(node) in (Scale.ROW, Scale.TENSOR):
+        if qparams := fake_quant.qparams_of(node):
+            return self.as_codes(node.inputs[0], qparams)
+        if qparams := fake_quant.static_qparams_of(node):
+            return Wide(self._adopt(self._quantized(node.inputs[0], qparams), node), qparams)
+        if fake_quant.run_time_scale_of(node) in (Scale.ROW, Scale.TENSOR):
             scale, zero_point = map(self.as_float, node.inputs[1:])
             codes = (scale if scale.op is ITEM else scale.inputs[0]).inputs[0][0]
             if scale.op is ops.transpose:
@@ -154,9 +160,9 @@ class Realization:
         if node.op is simulated_dequantize:
             return self.as_float(node.inputs[0])
         inputs = [self._values[operand] for operand in node.inputs]
-        marked = any(map(markers.weights_of, node.inputs))
+        has_weights = any(map(fake_quant.weights_of, node.inputs))
         rule = realize_rule.find(node.op)
-        if rule and (marked or not all(isinstance(value, Node) for value in inputs)):
+        if rule and (has_weights or not all(isinstance(value, Node) for value in inputs)):
             value = rule(node, inputs, self)
             if value is not None:
                 return value
@@ -177,21 +183,21 @@ class Realization:
         values = np.asarray(node.op.evaluate(*operands, **node.attrs), node.dtype)
         return _Curve(curves[0].codes, values)
 
-    def next_grid(self, node: Node) -> Grid | None:
+    def next_qparams(self, node: Node) -> QParams | None:
         readers = self._readers[node]
-        return markers.grid_of(readers[0]) if len(readers) == self._uses[node] == 1 else None
+        return fake_quant.qparams_of(readers[0]) if len(readers) == self._uses[node] == 1 else None
 
-    def as_codes(self, node: Node, grid: Grid) -> Codes:
+    def as_codes(self, node: Node, qparams: QParams) -> Codes:
         value = self._values[node]
         if isinstance(value, Codes):
-            if value.grid == grid:
+            if value.qparams == qparams:
                 return value
             value = Sum(terms=(Term.of(value),))
         if isinstance(value, Sum) and (
             value.accumulator is None or isinstance(value.accumulator.data, Codes)
         ):
             layer = value.accumulator and choice_name(value.accumulator.layer)
-            codes, rounded = requantize(value, grid, self.config, layer in self._sharing)
+            codes, rounded = requantize(value, qparams, self.config, layer in self._sharing)
             names = InnerNames.of(node, value, self._values)
             codes = codes.with_inputs([names.on_layer(codes.inputs[0]), *codes.inputs[1:]])
             if names.whole and node.name and value.gain is None:
@@ -199,14 +205,15 @@ class Realization:
             if value.accumulator and rounded:
                 self.weight_scales[value.accumulator.layer] = rounded.scale
         elif (curve := self._curves.get(node)) and not self.config.for_onnx:  # a Gather is slow
-            codes = qnn.lookup(curve.codes, const(grid.encode(curve.values)))
+            codes = qnn.lookup(curve.codes, const(qparams.encode(curve.values)))
         else:
-            codes = self._quantized(node, grid)
-        return Codes(self._adopt(codes, node), grid)
+            codes = self._quantized(node, qparams)
+        return Codes(self._adopt(codes, node), qparams)
 
-    def _quantized(self, node: Node, grid: Grid) -> Node:
-        scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, grid.dtype)
-        return qnn.quantize(self.as_float(node), scale, zero_point, bounds=grid.bounds)
+    def _quantized(self, node: Node, qparams: QParams) -> Node:
+        scale = const(qparams.scale, "float32")
+        zero_point = const(qparams.zero_point, qparams.dtype)
+        return qnn.quantize(self.as_float(node), scale, zero_point, bounds=qparams.bounds)
 
     def as_float(self, node: Node) -> Node:
         value = self._values[node]
@@ -218,7 +225,7 @@ class Realization:
                 centred = ops.cast(value.codes, dtype="int32") - zero_point
                 result = qnn.dequantize(centred, value.scale)
             elif isinstance(value, Wide):
-                result = qnn.dequantize(value.node, const(value.grid.scale, "float32"))
+                result = qnn.dequantize(value.node, const(value.qparams.scale, "float32"))
             else:
                 total = value if isinstance(value, Sum) else Sum(terms=(Term.of(value),))
                 result = self._dequantized(total, InnerNames.of(node, total, self._values))

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from relayq import ops
 from relayq.ir import Array, Function, IRModule, Node, map_functions, transform
 from relayq.ir.equality import array_key
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.layers import choice_name, is_layer, nested_nodes
 
 # Smaller weights are better off fitted to each of their layers.
@@ -19,7 +19,7 @@ def sharing_weights(function: Function) -> set[str]:
     alike: dict[Hashable, list[tuple[str, Array]]] = {}  # a few values tell most apart
     for node, _ in nested_nodes(function):
         operands = node.inputs[:1] if node.op is ops.take else node.inputs[1:2] * is_layer(node)
-        for x in map(markers.unmarked, operands):
+        for x in map(fake_quant.unrounded, operands):
             if x.is_const and x.value.size >= _SMALLEST_SHARED:
                 glimpse = x.shape, x.value.flat[:: x.value.size // 64].tobytes()
                 alike.setdefault(glimpse, []).append((choice_name(node), x.value))

@@ -10,7 +10,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Node, const
-from relayq.passes.quantization.scales import Grid, Range
+from relayq.passes.quantization.scales import QParams, Range
 from relayq.passes.quantization.weights import Weights
 
 UNLIMITED: Range = (-math.inf, math.inf)
@@ -20,14 +20,19 @@ class Codes(NamedTuple):
     """A uint8 tensor with a static scale."""
 
     node: Node
-    grid: Grid
+    qparams: QParams
+
+    @property
+    def grid(self) -> QParams:
+        """A public name for the same, which users' realize rules rely on."""
+        return self.qparams
 
 
 class Wide(NamedTuple):
     """An int16 tensor with a static scale. Only layers read one."""
 
     node: Node
-    grid: Grid
+    qparams: QParams
 
 
 class Rows(NamedTuple):
@@ -49,7 +54,7 @@ class Term(NamedTuple):
 
     @staticmethod
     def of(codes: Codes) -> Term:
-        zero_point, scale = codes.grid.zero_point, np.asarray(codes.grid.scale, np.float64)
+        zero_point, scale = codes.qparams.zero_point, np.asarray(codes.qparams.scale, np.float64)
         return Term(codes.node, zero_point, scale, -zero_point, 255 - zero_point)
 
     @property

@@ -28,7 +28,7 @@ def for_system(
     isa, shape, function = platform.isa, request.shape, interface.function
     remembered = StateSizes.of(mod.main, pairs_of(mod)) if pairs_of(mod) else None
     sizes = choose_sizes(mod.main, shape, request.max_shape, remembered)
-    zeros = [int((port.meaning and port.meaning.zero_point) or 0) for port in interface.inputs]
+    zeros = [int((port.encoding and port.encoding.zero_point) or 0) for port in interface.inputs]
     kept = StateSizes.of(function, pairs) if pairs else None
     planned = plan(function, sizes, isa, threads, ranges, kept, zeros)
     linked = link(planned, platform, request.prefix, threads, embed_weights)

@@ -16,12 +16,12 @@ import numpy as np
 from relayq.errors import Error
 from relayq.export.bundle.extents import Extent
 from relayq.export.bundle.native import Body, Library, Status, as_int
-from relayq.ir import Dim, Function, Symbolic, TensorType, dims, fixed
+from relayq.ir import Dim, Function, Symbolic, TensorType, dims
 from relayq.kernels.common.values import Value
 from relayq.runtime.abi import WORD
 from relayq.runtime.program import ALIGNMENT, round_up
 from relayq.runtime.shapes import named_sizes
-from relayq.runtime.state import Pair, State
+from relayq.runtime.state import Pair, State, at_ones
 
 
 class Field(enum.IntEnum):
@@ -117,7 +117,7 @@ class Layout:
         for pair in state.pairs:
             kind, (most, _), zero = inputs[pair.input_index]
             shape = [dims.substitute(size, first) for size in kind.shape]
-            ones = fixed([dims.substitute(n, dict.fromkeys(dims.symbols(n), 1)) for n in shape])
+            ones = [at_ones(n, {}) for n in shape]
             axis = state.appended[pair.input_index] if pair.input_index in extended else None
             slots.append(
                 Slot(pair, kind, most, tuple(map(min, ones, most)), zero, axis, field, offset)

@@ -12,7 +12,7 @@ import numpy as np
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node
 from relayq.ops import qnn
-from relayq.passes.quantization.meanings import Meaning, border_meanings, meanings
+from relayq.passes.quantization.encodings import Encoding, border_encodings, encodings
 from relayq.passes.quantization.preparations import Preparation, preparations_of
 from relayq.passes.quantization.realization.partition import partition_conversions
 from relayq.runtime.state import Pair, pairs_of
@@ -38,7 +38,7 @@ class Pictures:
 
 class Port(NamedTuple):
     name: str
-    meaning: Meaning | None
+    encoding: Encoding | None
     pictures: Pictures | None = None
 
 
@@ -73,7 +73,7 @@ class Tensor:
 
 
 def as_it_is(mod: IRModule) -> Interface:
-    main, known = mod.main, border_meanings(mod)
+    main, known = mod.main, border_encodings(mod)
     sides = ([param.label for param in main.params], main.output_names)
     pictures = {name: Pictures.of(each) for name, each in preparations_of(mod).items()}
     ports = ([Port(name, known.get(name), pictures.get(name)) for name in side] for side in sides)
@@ -84,10 +84,10 @@ def without_conversions(mod: IRModule) -> Interface:
     """The integer core. Each of its ends is named for the tensor whose codes it holds."""
     parts = partition_conversions(mod, fully_integral=False)
     before, after = parts["quantize_inputs"], parts["dequantize_outputs"]
-    core, known, whole = parts["quantized_main"], meanings(before), as_it_is(mod)
+    core, known, whole = parts["quantized_main"], encodings(before), as_it_is(mod)
     given = dict(zip(mod.main.params, whole.inputs, strict=True))
     inputs = [
-        given.get(x) or given[x.inputs[0]]._replace(meaning=known.get(x)) for x in before.outputs
+        given.get(x) or given[x.inputs[0]]._replace(encoding=known.get(x)) for x in before.outputs
     ]
     kept = dict(zip(after.outputs, whole.outputs, strict=True))
     outputs = [kept.get(param) or _dequantized(param, after) for param in after.params]
@@ -104,8 +104,8 @@ def _dequantized(param: Node, after: Function) -> Port:
     names = dict(zip(after.outputs, after.output_names, strict=True))
     for reader in after.readers[param]:
         if reader.op is qnn.dequantize and reader.inputs[0] is param and reader.inputs[1].is_const:
-            meaning = Meaning(reader.inputs[1].value, reader.attrs["zero_point"])
-            return Port(names.get(reader, reader.label), meaning)
+            encoding = Encoding(reader.inputs[1].value, reader.attrs["zero_point"])
+            return Port(names.get(reader, reader.label), encoding)
     return Port(param.label, None)
 
 
@@ -114,8 +114,8 @@ def state_of(mod: IRModule, interface: Interface) -> tuple[Pair, ...]:
     function, pairs = interface.function, pairs_of(mod)
     if function is mod.main:
         return pairs
-    inputs = {port.name: n for n, port in enumerate(interface.inputs) if not port.meaning}
-    outputs = {port.name: n for n, port in enumerate(interface.outputs) if not port.meaning}
+    inputs = {port.name: n for n, port in enumerate(interface.inputs) if not port.encoding}
+    outputs = {port.name: n for n, port in enumerate(interface.outputs) if not port.encoding}
     if not all(pair.input in inputs and pair.output in outputs for pair in pairs):
         return ()
     moved = tuple(
@@ -135,13 +135,13 @@ def describe(
 ) -> tuple[Tensor, ...]:
     ends = zip(ports, nodes, shapes, strict=True)
     return tuple(
-        replace(_describe(name, meaning, shape, node.dtype), pictures=pictures)
-        for (name, meaning, pictures), node, shape in ends
+        replace(_describe(name, encoding, shape, node.dtype), pictures=pictures)
+        for (name, encoding, pictures), node, shape in ends
     )
 
 
-def _describe(name: str, meaning: Meaning | None, shape: tuple[int, ...], dtype: str) -> Tensor:
-    scale, zero_point = meaning or (None, None)
+def _describe(name: str, encoding: Encoding | None, shape: tuple[int, ...], dtype: str) -> Tensor:
+    scale, zero_point = encoding or (None, None)
     if scale is not None and zero_point is not None and np.size(scale):
         scale = np.asarray(scale)
         scales = tuple(scale.astype(np.float32).ravel().tolist())

@@ -59,7 +59,7 @@ def _moved_outputs(graph: Graph) -> set[Tensor | None]:
 def _would_change(step: Step, source: Step, sources: Sources) -> bool:
     if step.op_type in _LAYERS:  # float weights would be rounded to int8, with one scale
         return step.inputs[1] not in sources
-    if step.op_type == "QuantizeLinear":  # two grids would become a third
-        grids = ([x and x.value for x in side.inputs[1:]] for side in (step, source))
-        return not all(map(np.array_equal, *grids))
-    return step.op_type == "Softmax"  # QLinearSoftmax is right for one grid of its result only
+    if step.op_type == "QuantizeLinear":  # two scales would become a third
+        all_qparams = ([x and x.value for x in side.inputs[1:]] for side in (step, source))
+        return not all(map(np.array_equal, *all_qparams))
+    return step.op_type == "Softmax"  # QLinearSoftmax is right for one scale of its result only

@@ -41,12 +41,12 @@ def dequantized_layer(w: Writer, layer: Node, bias: Array | None) -> tuple[Tenso
     """An integer layer on dequantized operands, and what one step of its sums is worth."""
     attrs = layer.attrs
     scale = np.asarray(1 if attrs["weight_scale"] is None else attrs["weight_scale"], np.float32)
-    grid = codes.whole_grid(layer.inputs[0], attrs["input_scale"] or 1.0, attrs["zero_point"])
-    step = np.asarray(scale * np.float32(grid.scale))
+    qparams = codes.whole_qparams(layer.inputs[0], attrs["input_scale"] or 1.0, attrs["zero_point"])
+    step = np.asarray(scale * np.float32(qparams.scale))
     offset = None
     if bias is not None:
         offset = codes.stored(w, w.constant(bias, hint="bias"), np.int32(0), step, axis=0)
-    x = codes.dequantized(w, layer.inputs[0], grid)
+    x = codes.dequantized(w, layer.inputs[0], qparams)
     return _layer(w, layer, x, offset, scale), step.reshape(
         channel_shape(layer)
     ) if step.ndim else step

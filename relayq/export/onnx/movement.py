@@ -25,11 +25,11 @@ def moves(op: Op) -> Callable[[Mover], Mover]:
         @emits(op)
         def emit(w: Writer, node: Node) -> Tensor:
             data = node.inputs if op.quantization is Role.JOIN else node.inputs[:1]
-            grid = codes.grid_of(w, node)
-            if grid is None or all(x.is_const for x in data):
+            qparams = codes.qparams_of(w, node)
+            if qparams is None or all(x.is_const for x in data):
                 return mover(w, node, *map(w.tensor, data))
-            floats = [codes.dequantized(w, x, grid) for x in data]
-            return codes.quantized(w, mover(w, node, *floats), grid, node.name)
+            floats = [codes.dequantized(w, x, qparams) for x in data]
+            return codes.quantized(w, mover(w, node, *floats), qparams, node.name)
 
         return mover
 
@@ -80,8 +80,8 @@ def strided_slice(w: Writer, node: Node, x: Tensor) -> Tensor:
 @moves(ops.pad)
 def pad(w: Writer, node: Node, x: Tensor) -> Tensor:
     value = like(node, node.attrs["pad_value"])
-    if x is not w.tensor(node.inputs[0]) and (grid := codes.grid_of(w, node)):
-        value = np.array((int(value) - grid.zero_point) * grid.scale, np.float32)
+    if x is not w.tensor(node.inputs[0]) and (qparams := codes.qparams_of(w, node)):
+        value = np.array((int(value) - qparams.zero_point) * qparams.scale, np.float32)
     return windows.padded(w, x, node.attrs["pad_width"], value) if node.rank else x
 
 

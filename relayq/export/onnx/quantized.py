@@ -12,7 +12,7 @@ from relayq.export.onnx.reals import real_of, scale_of, scaled
 from relayq.export.onnx.writer import Operand, Writer, emits, ints
 from relayq.ir import Node
 from relayq.ops import qnn
-from relayq.passes.quantization.scales import Grid, Range
+from relayq.passes.quantization.scales import QParams, Range
 
 
 @emits(qnn.avg_pool, qnn.mean)
@@ -36,18 +36,18 @@ def _rounded(w: Writer, x: Operand, scale: Operand, zero_point: Operand, bounds:
     return w.op("Clip", steps, *np.array(bounds, np.float32))
 
 
-def _static_grid(node: Node) -> Grid | None:
+def _static_qparams(node: Node) -> QParams | None:
     _, scale, zero_point = node.inputs
     if not all(x.is_const and x.rank == 0 for x in (scale, zero_point)):
         return None
-    return Grid(float(scale.value), int(zero_point.value), node.attrs["bounds"], node.dtype)
+    return QParams(float(scale.value), int(zero_point.value), node.attrs["bounds"], node.dtype)
 
 
 @emits(qnn.quantize)
 def quantize(w: Writer, node: Node) -> Tensor:
     x, scale, zero_point = node.inputs
-    if grid := _static_grid(node):
-        return codes.quantized(w, w.tensor(x), grid, node.name)
+    if qparams := _static_qparams(node):
+        return codes.quantized(w, w.tensor(x), qparams, node.name)
     return w.cast(
         _rounded(w, x, scale, w.cast(zero_point, "float32"), node.attrs["bounds"]), node.dtype
     )
@@ -70,8 +70,8 @@ def quantize_rows(w: Writer, node: Node) -> Sequence[Tensor]:
 @emits(qnn.lookup)
 def lookup(w: Writer, node: Node) -> Tensor:
     x, table = node.inputs
-    indices, grid = w.cast(x, "int32"), codes.grid_of(w, node)
-    if grid is None or not table.is_const:
+    indices, qparams = w.cast(x, "int32"), codes.qparams_of(w, node)
+    if qparams is None or not table.is_const:
         return w.op("Gather", table, indices)
-    values = (table.value.astype(np.float32) - grid.zero_point) * np.float32(grid.scale)
-    return codes.quantized(w, w.op("Gather", values, indices), grid, node.name)
+    values = (table.value.astype(np.float32) - qparams.zero_point) * np.float32(qparams.scale)
+    return codes.quantized(w, w.op("Gather", values, indices), qparams, node.name)

@@ -15,7 +15,7 @@ from relayq.ops import qnn
 from relayq.ops.bounds import accumulator_bounds
 from relayq.ops.formats import PRECISIONS, code_range
 from relayq.passes.quantization.layers import channel_shape
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 
 # What float32 may lose of a scale on its way into a multiplier.
 _SCALE_ERROR = 2.0**-18
@@ -43,9 +43,13 @@ class Sums(NamedTuple):
 def real_of(w: Writer, node: Node, zero_point: int = 0, step: float = 1.0) -> Real:
     """`node - zero_point` in float. `step` serves for codes whose own scale is not known."""
     if node.dtype in PRECISIONS:
-        grid = codes.whole_grid(node, (codes.grid_of(w, node) or Grid(step, 0)).scale, zero_point)
-        bounds = np.array(grid.bounds) - zero_point
-        return Real(codes.dequantized(w, node, grid), np.array(grid.scale, np.float32), *bounds)
+        qparams = codes.whole_qparams(
+            node, (codes.qparams_of(w, node) or QParams(step, 0)).scale, zero_point
+        )
+        bounds = np.array(qparams.bounds) - zero_point
+        return Real(
+            codes.dequantized(w, node, qparams), np.array(qparams.scale, np.float32), *bounds
+        )
     if zero_point == 0 and (found := real_layer(w, node) or _average(w, node) or _product(w, node)):
         return found
     floats = w.cast(node, "float32")

@@ -13,8 +13,8 @@ from relayq.errors import Error
 from relayq.export.onnx.graph import Claim, Graph, Step, Tensor, element_type
 from relayq.export.onnx.sizes import Sizes
 from relayq.ir import ITEM, Array, Function, Node, Op, TensorType
+from relayq.passes.quantization.encodings import encodings
 from relayq.passes.quantization.layers import is_layer
-from relayq.passes.quantization.meanings import meanings
 
 OPSET = 19
 WIDE_OPSET = 21  # the first whose conversions take int16 or int4
@@ -74,7 +74,7 @@ class Writer:
         outer: Writer | None = None,
     ) -> None:
         self.model, self.function, self.graph = model, function, Graph()
-        self.meanings, self.uses = meanings(function), function.uses()
+        self.encodings, self.uses = encodings(function), function.uses()
         self.sizes: Sizes = Sizes(self, ChainMap(outer.sizes.sources if outer else {}).new_child())
         self._tensors = dict(zip(function.params, arguments, strict=True))
         self._results: dict[Node, Sequence[Tensor]] = {}
@@ -104,7 +104,7 @@ class Writer:
             assert isinstance(result, Tensor)
             self._tensors[node] = result
             self.sizes.reveal(result, node.shape)
-            stands_for_floats = node in self.meanings and not node.is_const
+            stands_for_floats = node in self.encodings and not node.is_const
             self.claim(Claim.EXACT, result, None if stands_for_floats else node.name)
             if is_layer(node) and node.origin:
                 self.claim(Claim.LAYER, result, node.origin.layer)

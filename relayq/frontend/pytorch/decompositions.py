@@ -368,13 +368,13 @@ def _fake_quantize(x: Any, scale: Any, zero_point: Any, axis: int, low: int, hig
 
 
 @_decomposes("_fake_quantize_learnable_per_tensor_affine")
-def _learnt_grid(x: Any, scale: Any, zero_point: Any, low: int, high: int, *_: float) -> Any:
+def _learnt_per_tensor(x: Any, scale: Any, zero_point: Any, low: int, high: int, *_: float) -> Any:
     zero_point = zero_point.round().clamp(low, high).int()
     return aten.fake_quantize_per_tensor_affine.tensor_qparams(x, scale, zero_point, low, high)
 
 
 @_decomposes("_fake_quantize_learnable_per_channel_affine")
-def _learnt_grids(
+def _learnt_per_channel(
     x: Any, scale: Any, zero_point: Any, axis: int, low: int, high: int, *_: float
 ) -> Any:
     zero_point = zero_point.round().clamp(low, high).int()

@@ -29,13 +29,13 @@ _FOLDED = {
 }
 _ROUNDINGS = (aten.fake_quantize_per_tensor_affine, aten.fake_quantize_per_channel_affine)
 _LAYERS = ("conv1d", "conv2d", "conv3d", "linear")
-# PyTorch's integer operators of both kinds give their result on their input's grid. The results of
+# PyTorch's integer operators of both kinds give their result at their input's scale. The results of
 # the first kind lie on it anyway.
 _MOVES = """
     clone contiguous dropout feature_dropout flatten max_pool1d max_pool2d max_pool3d pad permute
     reshape select slice squeeze transpose unsqueeze view
 """
-_KEEP_GRID = """
+_KEEP_QPARAMS = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d
     clamp hardtanh mean relu relu6 upsample_bilinear2d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d
@@ -88,8 +88,8 @@ def _frozen(part: Any, name: str) -> Forward:
             (zero_point * ("symmetric" not in str(part.qscheme))).round().clamp(*bounds).int()
         )
     if not by_channel:
-        grid = float(scale), int(zero_point), *bounds
-        return lambda x: torch.fake_quantize_per_tensor_affine(x, *grid)
+        qparams = float(scale), int(zero_point), *bounds
+        return lambda x: torch.fake_quantize_per_tensor_affine(x, *qparams)
     axis = part.ch_axis
     return lambda x: torch.fake_quantize_per_channel_affine(x, scale, zero_point, axis, *bounds)
 
@@ -140,7 +140,7 @@ def round_layer_inputs(program: Any) -> None:
     for layer in [node for node in graph.nodes if _name(node) in _LAYERS]:
         source, weight = layer.args[:2]
         is_rounded = True
-        while _name(source) in (*_MOVES.split(), *_KEEP_GRID.split()):
+        while _name(source) in (*_MOVES.split(), *_KEEP_QPARAMS.split()):
             is_rounded &= _name(source) in _MOVES.split()
             source = source.args[0]
         is_fixed = source.target is aten.fake_quantize_per_tensor_affine.default

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from relayq import ops
 from relayq.frontend import compose
-from relayq.frontend.tflite.call import Call, converts, has_one_grid
+from relayq.frontend.tflite.call import Call, converts, shares_qparams
 from relayq.frontend.tflite.codes import REACH, centred, has_bytes, rounded, term
 from relayq.frontend.tflite.graph import Operator
 from relayq.ir import Node, const, fixed
@@ -80,7 +80,7 @@ def formula(call: Call, *inputs: Node) -> Node:
     return call.activated(_FORMULAS[call.operator.kind](*inputs))
 
 
-@converts("MAXIMUM", "MINIMUM", takes_codes=has_one_grid)
+@converts("MAXIMUM", "MINIMUM", takes_codes=shares_qparams)
 def extreme(call: Call, a: Node, b: Node) -> Node:
     return (ops.maximum if call.operator.kind == "MAXIMUM" else ops.minimum)(a, b)
 
@@ -121,7 +121,7 @@ def l2_normalization(call: Call, x: Node) -> Node:
 
 @converts("MEAN", "REDUCE_PROD")
 @converts("SUM", takes_codes=has_bytes)
-@converts("REDUCE_MAX", "REDUCE_MIN", takes_codes=has_one_grid)
+@converts("REDUCE_MAX", "REDUCE_MIN", takes_codes=shares_qparams)
 def reduction(call: Call, x: Node, axes: Node) -> Node:
     reduced = {compose.from_front(axis, x.rank) for axis in call.ints(axes)}
     if call.operator.kind == "SUM" and has_bytes(call.operator):
@@ -138,7 +138,7 @@ def reduction(call: Call, x: Node, axes: Node) -> Node:
     return y if call.option("KeepDims") else compose.squeeze(y, *reduced)
 
 
-@converts("ARG_MAX", "ARG_MIN", takes_codes=has_one_grid)
+@converts("ARG_MAX", "ARG_MIN", takes_codes=shares_qparams)
 def search(call: Call, x: Node, axis: Node) -> Node:
     (along,) = call.ints(axis)
     op = indexing.argmax if call.operator.kind == "ARG_MAX" else indexing.argmin

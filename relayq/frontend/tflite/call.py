@@ -46,7 +46,7 @@ def converts(
     return register
 
 
-def has_one_grid(operator: Operator) -> bool:
+def shares_qparams(operator: Operator) -> bool:
     """Whether all its quantized tensors have the same single scale and zero point."""
     found = (x.scales for x in (*operator.inputs, *operator.outputs) if x and x.scales)
     return len({(x.scale.tobytes(), x.zero_point.tobytes(), x.scale.ndim) for x in found}) == 1

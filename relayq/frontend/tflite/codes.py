@@ -12,7 +12,7 @@ from relayq.ir import Node
 from relayq.passes.quantization.imported.operators import SIGNED_OFFSET, signed
 from relayq.passes.quantization.realization.given_rescale import rescale
 from relayq.passes.quantization.realization.values import Sum, Term
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 
 REACH = 255  # of a code from its zero point
 
@@ -43,6 +43,6 @@ def rounded(operator: Operator, *terms: Term) -> Node:
     (result,) = operator.outputs
     assert result.scales is not None
     is_signed, (scale, zero_point) = result.dtype == "int8", result.scales
-    grid = Grid(float(scale), int(zero_point) + SIGNED_OFFSET * is_signed)
-    codes = rescale(Sum(terms=terms), grid, ties_to_even=False)
+    qparams = QParams(float(scale), int(zero_point) + SIGNED_OFFSET * is_signed)
+    codes = rescale(Sum(terms=terms), qparams, ties_to_even=False)
     return signed(codes) if is_signed else codes

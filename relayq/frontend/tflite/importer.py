@@ -48,8 +48,8 @@ def import_model(model: object, shapes: Mapping[str, Any]) -> tuple[IRModule, di
     mod, params = realize_given_scales(mod, params, ties_to_even=False)
     state = dict(zip(names[len(outputs) :], (x.tensor for x in kept), strict=True))
     ends = {x.name: x for x in (*graph.inputs, *graph.outputs, *state.values())} | state
-    grids = ((name, x.scales) for name, x in ends.items() if x.scales and not x.scales.scale.ndim)
-    if border := [(name, scale, int(zero_point)) for name, (scale, zero_point) in grids]:
+    scaled = ((name, x.scales) for name, x in ends.items() if x.scales and not x.scales.scale.ndim)
+    if border := [(name, scale, int(zero_point)) for name, (scale, zero_point) in scaled]:
         mod = mod.with_attrs(**{BORDER: border})
     return with_state(mod, {name: x.name for name, x in state.items()} or None), params
 

@@ -26,8 +26,8 @@ from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.profiling.statistics import Statistics
 from relayq.passes.quantization.traits import ceiling_of
 from relayq.passes.quantization.weights import fitted
+from relayq.tuning.incremental import IncrementalRunner
 from relayq.tuning.methods.layer_rows import LayerRows, draw_rows
-from relayq.tuning.sweep import Sweep
 
 _STRENGTHS = (0.3, 0.5, 0.65, 0.8)
 _ROTATED_STRENGTHS = (0, 0.125, 0.25)  # the last is best where rounding has no feedback
@@ -69,7 +69,7 @@ def rescaled_statistics(
         for x in gained_tensors(group[0], balance)
     }
     found: dict[Node, Statistics] = {}
-    for values in Sweep(function, [s.inputs for s in samples]).show(list(gains)):
+    for values in IncrementalRunner(function, [s.inputs for s in samples]).show(list(gains)):
         for x, (gain, axis) in gains.items():
             with np.errstate(all="ignore"):
                 seen = Statistics.of((values[x] * gain)[None], [axis])
@@ -122,7 +122,7 @@ class _Trial:
         return best
 
     def _candidates(self, block: int) -> Iterator[Balance]:
-        # A static grid has a zero point already, and a shift would move a convolution's padding.
+        # Static codes have a zero point already, and a shift would move a convolution's padding.
         for shift in (None, self._fitting.mean((0, 2))) if self._is_dynamic else (None,):
             peaks = np.abs(self._ends if shift is None else self._ends - shift).max(0)
             for strength in _STRENGTHS:

@@ -24,7 +24,7 @@ def with_balances(trials: Trials, recipe: Recipe) -> Trial:
         # Where fetching the weights takes the time, a rotation takes none that shows.
         may_rotate = config.rotate and (trials.generates or config.packs_weights)
         groups = _changeable(trials, smoothable(plan))
-        balances = best_balances(plan, groups, trials.evidence.fitting, may_rotate)
+        balances = best_balances(plan, groups, trials.split.fitting, may_rotate)
         trials.builder = trials.builder.balanced(balances, {})
         rotated = (group for group, balance in balances.items() if balance.rotation)
         recipe = recipe.with_method(SMOOTH, _names(balances)).with_method(ROTATE, _names(rotated))
@@ -52,7 +52,7 @@ def with_feedback(trials: Trials, start: Trial) -> Trial:
 
 def _equalized(trials: Trials, start: Trial) -> Trial:
     """A gain that no rescale can take is a float step, which only a short output is worth."""
-    function, fitting = trials.builder.mod.main, trials.evidence.fitting
+    function, fitting = trials.builder.mod.main, trials.split.fitting
     plan, profile = Plan(function, start.recipe), trials.builder.profile
     pinned = {x for x, seen in profile.by_node(function).items() if seen.pinned} if profile else ()
     integer_only = trials.config.for_onnx or start.noise.sqnr_db > DEFAULT_DB + CHANCE_DB
@@ -78,7 +78,7 @@ def _equalized(trials: Trials, start: Trial) -> Trial:
 
 def with_output_bias(trials: Trials, trial: Trial) -> Trial:
     mod, checker = trial.calibrated, trials.checker
-    main = recentred(mod.main, trials.evidence.fitting, lambda: checker.runner(mod))
+    main = recentred(mod.main, trials.split.fitting, lambda: checker.runner(mod))
     if main is mod.main:
         return trial
     shifted = mod.with_main(main)

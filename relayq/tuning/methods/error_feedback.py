@@ -13,7 +13,7 @@ import numpy as np
 
 from relayq.ir import Array, Function, Node, const, transform
 from relayq.ops.simulation import bias_correction
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.layers import channel_shape, choice_name
 from relayq.passes.quantization.profiling.profile import Sample
 from relayq.passes.quantization.traits import has_rows
@@ -32,7 +32,7 @@ _DAMPING = 0.003
 _SHRINKAGE = 0.3
 # The share of the held-out error that may remain, for new codes to be kept.
 _WORTHWHILE = 0.95
-_JUDGED_FILTERS = 512
+_CHECKED_FILTERS = 512
 
 
 class Rounding(NamedTuple):
@@ -56,18 +56,18 @@ class ErrorFeedback:
         self, calibrated: Function, layers: Container[str] | None = None
     ) -> dict[Node, Rounding]:
         """For each layer that gains by one, by its node in the float function."""
-        plain = markers.correspondence(calibrated, self._function)
+        plain = fake_quant.correspondence(calibrated, self._function)
         weights, keys = {}, {}
         for node in filter(has_rows, calibrated.nodes):
-            marked = markers.weights_of(node.inputs[1])
+            rounded = fake_quant.weights_of(node.inputs[1])
             if (
-                marked
+                rounded
                 and _filter_length(node) > 1
                 and (layers is None or choice_name(node) in layers)
             ):
                 layer = plain[node]
                 corrected = any(reader.op is bias_correction for reader in calibrated.readers[node])
-                weights[layer], keys[layer] = marked, (layer, marked.scale.tobytes(), corrected)
+                weights[layer], keys[layer] = rounded, (layer, rounded.scale.tobytes(), corrected)
         wanted = {
             layer: int(np.clip(_ROWS_PER_WEIGHT * _filter_length(layer), _FEWEST_ROWS, _MOST_ROWS))
             for layer, key in keys.items()
@@ -80,7 +80,7 @@ class ErrorFeedback:
 
     def applied(self, calibrated: Function, roundings: Mapping[Node, Rounding]) -> Function:
         """The scales do not change."""
-        plain = markers.correspondence(calibrated, self._function)
+        plain = fake_quant.correspondence(calibrated, self._function)
 
         def visit(old: Node, inputs: Sequence[Node]) -> Node:
             if old.op is bias_correction:
@@ -88,7 +88,7 @@ class ErrorFeedback:
                     correction = rounding.correction.reshape(channel_shape(plain[old]))
                     inputs = [inputs[0], const(correction, "float32")]
             elif has_rows(old) and (rounding := roundings.get(plain[old])):
-                inputs = [inputs[0], markers.with_codes(inputs[1], rounding.codes)]
+                inputs = [inputs[0], fake_quant.with_codes(inputs[1], rounding.codes)]
             return old.with_inputs(inputs)
 
         return transform(calibrated, visit)
@@ -112,7 +112,7 @@ def _improved(weights: Weights, rows: LayerRows, corrected: bool) -> Rounding | 
     multipliers = weights.groups and weights.groups.spread(shape).reshape(steps.shape)
     codes = round_with_feedback(steps, fitting, weights.bounds, multipliers)
     # Some hundreds of filters show the gain as well as thousands do.
-    judged = slice(None, None, -(-steps.shape[1] // _JUDGED_FILTERS))
+    checked = slice(None, None, -(-steps.shape[1] // _CHECKED_FILTERS))
     units = np.broadcast_to(scale, (shape[0], 1)).reshape(groups, -1, 1).astype(np.float64)
 
     def response(x: Array, rounded: Array, filters: slice) -> Array:
@@ -121,7 +121,7 @@ def _improved(weights: Weights, rows: LayerRows, corrected: bool) -> Rounding | 
         return np.asarray(errors * units[:, filters])
 
     nearest = weights.codes().reshape(steps.shape)
-    new, old = (np.square(response(held_out, q, judged)).sum() for q in (codes, nearest))
+    new, old = (np.square(response(held_out, q, checked)).sum() for q in (codes, nearest))
     if not new < _WORTHWHILE * old:
         return None
     correction = -response(mean.reshape(groups, 1, length), codes, slice(None))

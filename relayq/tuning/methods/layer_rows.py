@@ -14,10 +14,10 @@ from relayq.ir.rewriting import specialize_attr
 from relayq.ops.windows import window_axes
 from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.profile import Sample
+from relayq.tuning.incremental import IncrementalRunner, weight_bytes
 from relayq.tuning.running import input_sizes
-from relayq.tuning.sweep import Sweep, weight_bytes
 
-# Layers whose rows would not fit this together wait for another part of the sweep.
+# Layers whose rows would not fit this together wait for a later part of the run.
 _BYTES = 128 << 20
 _VALUE_BYTES = 2
 _ODD_SHARE = 1 / 2
@@ -44,28 +44,31 @@ def draw_rows(
     function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample]
 ) -> Iterator[tuple[Node, LayerRows]]:
     """Up to the wanted number of rows for each layer of a float function that has enough."""
-    sweep = Sweep(function, [sample.inputs for sample in samples])
+    runner = IncrementalRunner(function, [sample.inputs for sample in samples])
     batch: dict[Node, int] = {}
     used = 0
     for layer, count in wanted.items() if samples else ():
         size = max(_VALUE_BYTES * count * row_length(layer), weight_bytes(layer.inputs))
         if batch and used + size > _BYTES:
-            yield from _draw(sweep, function, batch, samples)
+            yield from _draw(runner, function, batch, samples)
             batch, used = {}, 0
         batch[layer] = count
         used += size
     if batch:
-        yield from _draw(sweep, function, batch, samples)
+        yield from _draw(runner, function, batch, samples)
 
 
 def _draw(
-    sweep: Sweep, function: Function, wanted: Mapping[Node, int], samples: Sequence[Sample]
+    runner: IncrementalRunner,
+    function: Function,
+    wanted: Mapping[Node, int],
+    samples: Sequence[Sample],
 ) -> Iterator[tuple[Node, LayerRows]]:
     drawn: dict[Node, list[Array]] = {layer: [] for layer in wanted}
     # A generator for each layer, so that its rows do not depend on which others are wanted.
     generators = {layer: np.random.default_rng(0) for layer in wanted}
     ends: dict[Node, list[Array]] = {layer: [] for layer in wanted}
-    shown = sweep.show([layer.inputs[0] for layer in wanted])
+    shown = runner.show([layer.inputs[0] for layer in wanted])
     for sample, values in zip(samples, shown, strict=True):
         sizes = input_sizes(function.params, sample.inputs)
         for layer, count in wanted.items():

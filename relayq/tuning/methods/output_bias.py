@@ -11,7 +11,7 @@ from relayq.ir import Array, Function, Node, const, transform
 from relayq.ops.simulation import bias_correction
 from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.profile import Sample
-from relayq.tuning.judged import marked_counterparts
+from relayq.tuning.compared import compared_in_annotated
 
 # The mean of n errors holds 1/n of their noise by chance, so fewer samples would add too much.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 32
@@ -25,8 +25,8 @@ def recentred(
     runner: Callable[[], Callable[[Sequence[Array]], Sequence[Array]]],
 ) -> Function:
     """A channel that hardly varies rounds the same way each time, which no layer alone shows."""
-    judged, samples = marked_counterparts(calibrated), samples[:_MOST_SAMPLES]
-    last = {n: found for n, x in enumerate(judged) if (found := _correction_of(x, calibrated))}
+    compared, samples = compared_in_annotated(calibrated), samples[:_MOST_SAMPLES]
+    last = {n: found for n, x in enumerate(compared) if (found := _correction_of(x, calibrated))}
     if not last or len(samples) < _FEWEST_SAMPLES:
         return calibrated
     run = runner()

@@ -7,9 +7,9 @@ from typing import Any
 
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, require_module
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.annotation.annotate import Plan, require_float
-from relayq.passes.quantization.annotation.rules import Ladders
+from relayq.passes.quantization.annotation.candidates import Candidates
 from relayq.passes.quantization.config import current_qconfig
 from relayq.passes.quantization.layers import name_layers
 from relayq.passes.quantization.methods.balancing import (
@@ -41,11 +41,11 @@ class _Measuring:
             profile = observe(function, [], self.dataset, ranges_only=True)
         return list(profile.samples.values())
 
-    def _under_markers(self, calibrated: IRModule) -> Function:
+    def _float_graph(self, calibrated: IRModule) -> Function:
         main, name = require_module(calibrated).main, type(self).__name__
-        if not any(map(markers.weights_of, main.nodes)):
-            raise Error(f"{name} needs marked weights: run it between Calibrate and Realize")
-        return markers.strip(main)[0]
+        if not any(map(fake_quant.weights_of, main.nodes)):
+            raise Error(f"{name} needs annotated weights: run it between Calibrate and Realize")
+        return fake_quant.strip(main)[0]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -54,7 +54,7 @@ class _Measuring:
 class _Balancing(_Measuring):
     def __call__(self, mod: IRModule) -> IRModule:
         mod = name_layers(require_float(mod))
-        plan = Plan(mod.main, Ladders(mod.main, self.config).first_recipe())
+        plan = Plan(mod.main, Candidates(mod.main, self.config).first_recipe())
         balances = best_balances(plan, self._groups(plan), self._samples(mod.main))
         return balanced(mod, balances).mod
 
@@ -80,7 +80,7 @@ class CorrectBias(_Measuring):
     """In a calibrated module, take off the mean error that each layer's rounded weights make."""
 
     def __call__(self, mod: IRModule) -> IRModule:
-        function, profile = self._under_markers(mod), self.dataset
+        function, profile = self._float_graph(mod), self.dataset
         if isinstance(profile, Profile):
             profile = adopted(profile, function)
         else:
@@ -92,6 +92,6 @@ class RoundWeights(_Measuring):
     """In a calibrated module, round the weights with error feedback where that helps."""
 
     def __call__(self, mod: IRModule) -> IRModule:
-        function = self._under_markers(mod)
+        function = self._float_graph(mod)
         feedback = ErrorFeedback(function, self._samples(function))
         return mod.with_main(feedback.applied(mod.main, feedback.roundings(mod.main)))

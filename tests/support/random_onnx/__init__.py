@@ -1,11 +1,11 @@
 """Seeded random ONNX graphs, with ONNX Runtime's results for them.
 
-A step takes the draft, a float tensor and its shape at the first size. It gives the name of its
+A step takes the builder, a float tensor and its shape at the first size. It gives the name of its
 result, or None if it does not apply.
 """
 
 from support.random_onnx import attention, formulas, layers, movement
-from support.random_onnx.draft import Draft, session
+from support.random_onnx.builder import GraphBuilder, session
 
 # No step among these takes a decision, so a small error in its input stays small.
 SMOOTH = (
@@ -20,8 +20,8 @@ EVERY = (
 
 
 def draw(seed, steps=EVERY):
-    """A draft, and the names of its outputs."""
-    d = Draft(seed)
+    """A builder, and the names of its outputs."""
+    d = GraphBuilder(seed)
     wanted = d.between(2, 10)
     for _ in range(80):
         names = d.floats()

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from support.random_onnx.draft import describe
+from support.random_onnx.builder import describe
 from support.random_onnx.movement import swapped
 
 

@@ -14,7 +14,7 @@ _PART_BYTES = 192 << 20
 _KEPT_BYTES = 96 << 20
 
 
-class Sweep:
+class IncrementalRunner:
     """Each request runs only what earlier ones have not, from the tensors that those left."""
 
     def __init__(self, function: Function, samples: Sequence[Sequence[Array]]) -> None:

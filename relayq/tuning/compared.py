@@ -5,14 +5,14 @@ from relayq.ir import Function, Node, Symbolic, TensorType, walk
 from relayq.ir.language import LOGITS
 from relayq.ops.simulation import simulated_quantize
 from relayq.passes.decoding import DISTRIBUTION
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.layers import bodies, is_layer, nested_nodes
 from relayq.passes.quantization.traits import is_elementwise
 
 _STEPS = (ops.rint, ops.floor, ops.ceil)
 
 
-def judged_tensors(function: Function) -> list[Node]:
+def compared_tensors(function: Function) -> list[Node]:
     """The float outputs or, for one that is a choice, a bool or an integer, the scores behind it.
 
     Past a final choice such as top-k, two near-ties that swap would look like ruin.
@@ -23,7 +23,7 @@ def judged_tensors(function: Function) -> list[Node]:
     before_layers, after_layer = set(walk(layers)), set(layers)
     chosen: set[Node] = set()
     scores: dict[Node, list[Node]] = {}  # behind each tensor that takes only some values
-    judged: list[Node] = []
+    compared: list[Node] = []
     for node in function.nodes:
         reached = [x for x in node.inputs if x in after_layer]
         if not reached:
@@ -37,39 +37,40 @@ def judged_tensors(function: Function) -> list[Node]:
         )
         if (picks and node not in before_layers) or not chosen.isdisjoint(node.inputs):
             chosen.add(node)
-            judged += behind
+            compared += behind
         elif node not in before_layers and (is_stepped or all(x in scores for x in reached)):
             scores[node] = list(dict.fromkeys(behind))
     news = (new for output in function.outputs for new in _new_parts(output, function))
     ends = [score for new in news for score in scores.get(new, [new])]
-    return [x for x in dict.fromkeys([*ends, *judged]) if _is_float(x) and x not in chosen]
+    return [x for x in dict.fromkeys([*ends, *compared]) if _is_float(x) and x not in chosen]
 
 
-def marked_counterparts(annotated: Function) -> list[Node]:
+def compared_in_annotated(annotated: Function) -> list[Node]:
     """The same tensors in an annotated graph, as they are before any rounding of their own."""
-    function, plain = markers.strip(annotated)
+    function, plain = fake_quant.strip(annotated)
     # A corrected layer comes after the bare one, and so takes its place.
-    marked = {under: node for node, under in plain.items() if node.op is not simulated_quantize}
-    return [marked[tensor] for tensor in judged_tensors(function)]
+    nodes = {under: node for node, under in plain.items() if node.op is not simulated_quantize}
+    return [nodes[tensor] for tensor in compared_tensors(function)]
 
 
-def behind_outputs(function: Function, judged: list[Node]) -> dict[str, list[int]]:
+def behind_outputs(function: Function, compared: list[Node]) -> dict[str, list[int]]:
     """For each output's name, the indices of the tensors that stand for it."""
     if DISTRIBUTION in function.output_names:
         return {LOGITS: [0]}
     found = {}
     for name, output in zip(function.output_names, function.outputs, strict=True):
         news = _new_parts(output, function)
-        sources = set(news if set(news) <= set(judged) else walk(news))
-        found[name] = [index for index, tensor in enumerate(judged) if tensor in sources]
+        sources = set(news if set(news) <= set(compared) else walk(news))
+        found[name] = [index for index, tensor in enumerate(compared) if tensor in sources]
     return found
 
 
-def judged_labels(function: Function, judged: list[Node]) -> list[str]:
+def compared_labels(function: Function, compared: list[Node]) -> list[str]:
     """For messages. A tensor that the source model does not name goes by its output's name."""
-    owners = {i: name for name, found in behind_outputs(function, judged).items() for i in found}
+    owners = {i: name for name, found in behind_outputs(function, compared).items() for i in found}
     return [
-        owners.get(index, x.label) if "~" in x.label else x.label for index, x in enumerate(judged)
+        owners.get(index, x.label) if "~" in x.label else x.label
+        for index, x in enumerate(compared)
     ]
 
 

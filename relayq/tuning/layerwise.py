@@ -19,12 +19,12 @@ from relayq.ir import (
 )
 from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
 from relayq.ops.simulation import bias_correction, chosen_rounding, simulated_quantize
-from relayq.passes.quantization import markers
+from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.calibration.modes import wide_range
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import bodies, channel_axis, choice_name, nested_nodes
 from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
-from relayq.passes.quantization.scales import Grid, wide_grid
+from relayq.passes.quantization.scales import QParams, wide_qparams
 from relayq.passes.quantization.traits import MOVES
 from relayq.passes.quantization.weights import largest_wide_code
 
@@ -40,34 +40,36 @@ Site: TypeAlias = str | Stored
 Step: TypeAlias = Mapping[Site, Format]
 
 
-class Twins:
+class LayerwiseSimulation:
     """Beside a float layer, the same with its calibrated weights. A selector picks between them."""
 
     def __init__(self, calibrated: Function, profile: Profile | None, config: QConfig) -> None:
-        self.function, plain = markers.strip(calibrated)
+        self.function, plain = fake_quant.strip(calibrated)
         self._seen, self._config = profile.by_node(self.function) if profile else {}, config
         nodes = [node for node, _ in nested_nodes(calibrated)]
-        self._marked = {plain[x]: x for x in nodes if any(map(markers.weights_of, x.inputs))}
+        self._calibrated = {plain[x]: x for x in nodes if any(map(fake_quant.weights_of, x.inputs))}
         self._corrections = {plain[x]: x.inputs[1] for x in nodes if x.op is bias_correction}
 
         keys = tensor_keys(self.function)
         self._stored = {
-            plain[x]: (Stored(keys[plain[x]]), grid)
+            plain[x]: (Stored(keys[plain[x]]), qparams)
             for x in calibrated.nodes
-            if (grid := markers.grid_of(x)) and plain[x] in keys
+            if (qparams := fake_quant.qparams_of(x)) and plain[x] in keys
             if any(y.op.quantization not in (*MOVES, Role.LAYER) for y in calibrated.readers[x])
         }
         self._read_rounded = {
             (plain[x], plain[y])
             for x in calibrated.nodes
-            if markers.grid_of(x)
+            if fake_quant.qparams_of(x)
             for y in calibrated.readers[x]
             if y.op.quantization is not Role.LAYER
         }
         # A result that must be rounded is part of its layer's noise, and no site of its own.
-        grids = {plain[x]: grid for x in calibrated.nodes if (grid := markers.grid_of(x))}
+        all_qparams = {
+            plain[x]: qparams for x in calibrated.nodes if (qparams := fake_quant.qparams_of(x))
+        }
         self._results = {
-            plain[x]: (choice_name(layer), grids[plain[x]])
+            plain[x]: (choice_name(layer), all_qparams[plain[x]])
             for layer, x in _rounded_results(calibrated, config)
         }
         self._stored = {x: found for x, found in self._stored.items() if x not in self._results}
@@ -76,7 +78,7 @@ class Twins:
         """In the order of execution, with their nodes."""
         found: dict[Site, list[Node]] = {}
         for node, _ in nested_nodes(self.function):
-            if node in self._marked:
+            if node in self._calibrated:
                 found.setdefault(choice_name(node), []).append(node)
             if node in self._stored:
                 found[self._stored[node][0]] = [node]
@@ -94,10 +96,12 @@ class Twins:
             is_rounded = old in self._stored and (old, reader) in self._read_rounded
             return rounded(x, *self._stored[old]) if is_rounded else x
 
-        def rounded(x: Node, site: Site, grid: Grid) -> Node:
+        def rounded(x: Node, site: Site, qparams: QParams) -> Node:
             numbers = [n for n, step in enumerate(steps) if step.get(site) == STATIC_UINT8]
             return (
-                ops.where(is_among(numbers), markers.mark_activation(x, grid), x) if numbers else x
+                ops.where(is_among(numbers), fake_quant.on_activation(x, qparams), x)
+                if numbers
+                else x
             )
 
         def visit(old: Node, given: Sequence[Node]) -> Node:
@@ -119,18 +123,20 @@ class Twins:
             for number, each in self._formats(old, steps):
                 numbers.setdefault(each, []).append(number)
             is_on = is_among([number for some in numbers.values() for number in some])
-            twin = self._twin(old, inputs, {each: is_among(n) for each, n in numbers.items()})
+            quantized = self._quantized(
+                old, inputs, {each: is_among(n) for each, n in numbers.items()}
+            )
             if isinstance(old.type, TensorType):
-                return ops.where(is_on, twin, node)
+                return ops.where(is_on, quantized, node)
             exact[old] = is_on, node
-            return twin
+            return quantized
 
         def with_result_rounded(old: Node, given: Sequence[Node]) -> Node:
             node = visit(old, given)
             if old not in self._results:
                 return node
-            name, grid = self._results[old]
-            return rounded(node, name, grid)
+            name, qparams = self._results[old]
+            return rounded(node, name, qparams)
 
         changed = transform(function, with_result_rounded)
         return Function([*function.params, selector], changed.outputs, None, function.conditions)
@@ -140,43 +146,45 @@ class Twins:
         return ((number, each) for number, each in enumerate(chosen) if each.is_integer)
 
     def _is_switched(self, node: Node, steps: Sequence[Step]) -> bool:
-        return node in self._marked and any(self._formats(node, steps))
+        return node in self._calibrated and any(self._formats(node, steps))
 
-    def _twin(self, old: Node, inputs: Sequence[Node], tests: Mapping[Format, Node]) -> Node:
-        marked, x = self._marked[old], inputs[0]
-        pairs = zip(marked.inputs, inputs, strict=True)
-        operands = [marker if markers.weights_of(marker) else value for marker, value in pairs]
-        if marked.inputs[0].op is simulated_quantize and operands[0] is x:
+    def _quantized(self, old: Node, inputs: Sequence[Node], tests: Mapping[Format, Node]) -> Node:
+        calibrated, x = self._calibrated[old], inputs[0]
+        pairs = zip(calibrated.inputs, inputs, strict=True)
+        operands = [
+            quantizer if fake_quant.weights_of(quantizer) else value for quantizer, value in pairs
+        ]
+        if calibrated.inputs[0].op is simulated_quantize and operands[0] is x:
             for each, test in tests.items():
                 operands[0] = ops.where(test, self._rounded(old, x, each), operands[0])
-        twin = old.with_inputs(operands).replace(name=None)
+        quantized = old.with_inputs(operands).replace(name=None)
         if old not in self._corrections:
-            return twin
+            return quantized
         # Run-time scales get no correction, and other codes if these were chosen to go with one.
-        is_part_of_codes = marked.inputs[1].inputs[0].op is chosen_rounding
+        is_part_of_codes = calibrated.inputs[1].inputs[0].op is chosen_rounding
         for each, test in tests.items():
             if is_part_of_codes or not each.is_dynamic:
-                twin = ops.where(test, twin + self._corrections[old], twin)
-        return twin
+                quantized = ops.where(test, quantized + self._corrections[old], quantized)
+        return quantized
 
     def _rounded(self, layer: Node, x: Node, input: Format) -> Node:
         if input.is_dynamic:
-            return markers.mark_at_run_time(x, input.scale, channel_axis(layer))
+            return fake_quant.at_run_time(x, input.scale, channel_axis(layer))
         if input == STATIC_INT16 and (seen := self._seen.get(layer.inputs[0])):
             limit = largest_wide_code(layer, self._config)
-            grid: Grid | None = wide_grid(
+            qparams: QParams | None = wide_qparams(
                 wide_range(seen, limit, self._config), limit, self._config
             )
         else:
-            grid = markers.static_grid_of(self._marked[layer].inputs[0])
-        return markers.mark_activation(x, grid) if grid else x
+            qparams = fake_quant.static_qparams_of(self._calibrated[layer].inputs[0])
+        return fake_quant.on_activation(x, qparams) if qparams else x
 
 
 def _rounded_results(calibrated: Function, config: QConfig) -> Iterator[tuple[Node, Node]]:
     """Each int8 convolution for another runtime, with the first rounding after it."""
     for layer in calibrated.nodes if config.for_onnx else ():
-        if layer.op is ops.conv and markers.grid_of(layer.inputs[0]):
+        if layer.op is ops.conv and fake_quant.qparams_of(layer.inputs[0]):
             x = layer
-            while not markers.grid_of(x):
+            while not fake_quant.qparams_of(x):
                 x = calibrated.readers[x][0]
             yield layer, x

@@ -30,7 +30,7 @@ def reads(nodes):
     return {name for node in nodes for name in node.input}.union(*inner)
 
 
-class Draft:
+class GraphBuilder:
     """A graph under construction. `values[name]` is a tensor at each size, then its twins."""
 
     def __init__(self, seed):

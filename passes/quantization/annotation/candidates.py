@@ -16,7 +16,7 @@ from relayq.ops.formats import (
     TENSOR_UINT8,
     Format,
 )
-from relayq.passes.quantization.annotation.needs import annotate_rule, is_table, rule_for
+from relayq.passes.quantization.annotation.annotate_rules import annotate_rule, is_table, rule_for
 from relayq.passes.quantization.annotation.regions import Regions
 from relayq.passes.quantization.annotation.selection import fixed_precisions, skipped_nodes
 from relayq.passes.quantization.attributes import NO_WEIGHTS
@@ -29,7 +29,7 @@ _UNBOUND = f"{NO_WEIGHTS} If one is its weights, pass them in params, or run Bin
 _NESTED = "It is inside a branch or a loop, where calibration sees no values."
 
 
-class Ladders:
+class Candidates:
     """The formats that each layer and table may have, from the coarsest to the most precise."""
 
     def __init__(self, function: Function, config: QConfig) -> None:
@@ -42,20 +42,20 @@ class Ladders:
         self.allows_wide = not config.for_onnx and (
             config.adaptive or (config.is_integral and is_free and has_integer_steps(function))
         )
-        self.rungs: dict[str, tuple[Format, ...]] = {}
+        self.formats: dict[str, tuple[Format, ...]] = {}
         self._reasons: dict[str, str] = {}
         self._layers = find_layers(function)
         for layer in self._layers:
-            self.rungs[layer.name], self._reasons[layer.name] = self._of_layer(layer)
+            self.formats[layer.name], self._reasons[layer.name] = self._of_layer(layer)
         for node, _ in nested_nodes(function):
             if is_table(node):
-                self.rungs[choice_name(node)], self._reasons[choice_name(node)] = self._of_table(
+                self.formats[choice_name(node)], self._reasons[choice_name(node)] = self._of_table(
                     node
                 )
 
     def first_recipe(self) -> Recipe:
-        """The lowest rungs. A dense layer whose input is float anyway takes run-time scales."""
-        lowest = {name: rungs[0] for name, rungs in self.rungs.items()}
+        """The coarsest formats. A dense layer whose input is float anyway takes run-time scales."""
+        lowest = {name: formats[0] for name, formats in self.formats.items()}
         own = [layer for layer in self._layers if layer.function is self._function]
         formats = {x: lowest[layer.name] for layer in own for x in layer.nodes}
         free = {x: each for layer in own if (each := self.dynamic(layer.name)) for x in layer.nodes}
@@ -73,7 +73,7 @@ class Ladders:
 
     def dynamic(self, name: str) -> Format | None:
         """The cheapest of a layer's formats with run-time scales."""
-        return next((each for each in self.rungs[name] if each.is_dynamic), None)
+        return next((each for each in self.formats[name] if each.is_dynamic), None)
 
     def _of_layer(self, layer: Layer) -> tuple[tuple[Format, ...], str]:
         config, node = self._config, layer.nodes[-1]
@@ -94,12 +94,12 @@ class Ladders:
         wide = [STATIC_INT16] * (is_plain and not is_nested)
         if precision == "int16" or (precision is None and config.nbit_input == 16):
             lacking = _NESTED if is_nested else f"There is no int16 form of {layer.kind}."
-            rungs, why = wide, why if wide else lacking
+            formats, why = wide, why if wide else lacking
         else:
-            rungs = bytes_ + wide * (self.allows_wide and precision is None)
-            why = why if rungs else _NESTED
-        is_bound = rungs and (precision or config.is_integral)
-        return (*rungs, *[FLOAT32] * (not is_bound)), why
+            formats = bytes_ + wide * (self.allows_wide and precision is None)
+            why = why if formats else _NESTED
+        is_bound = formats and (precision or config.is_integral)
+        return (*formats, *[FLOAT32] * (not is_bound)), why
 
     def _of_table(self, node: Node) -> tuple[tuple[Format, ...], str]:
         precision, why = self._fixed.get(node, (None, ""))

@@ -14,15 +14,15 @@ from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.profiling.dataset import peak_of
 from relayq.passes.quantization.profiling.profile import Profile, Sample, tensor_keys
 from relayq.passes.quantization.traits import has_rows
+from relayq.tuning.compared import compared_tensors
 from relayq.tuning.constants import CORRUPT_RATIO, SCANT_SAMPLES, SCANT_VALUES, TELLING_SHARE
 from relayq.tuning.diagnosis import report_corrupt
-from relayq.tuning.judged import judged_tensors
 from relayq.tuning.observe import Observer
 from relayq.tuning.running import compiled
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class DataSplit:
     profile: Profile
     fitting: list[Sample]
     held_out: list[Sample]  # which no method is fitted on
@@ -34,7 +34,7 @@ class Evidence:
         return self.held_out + self.fitting
 
 
-def weigh(profile: Profile, function: Function, config: QConfig) -> Evidence:
+def split_data(profile: Profile, function: Function, config: QConfig) -> DataSplit:
     """A named mode means all of the data, so only "auto" takes its ranges from a part."""
     samples = _with_results(list(profile.samples.values()), function)
     is_auto = config.calibrate_mode == "auto"
@@ -58,11 +58,11 @@ def weigh(profile: Profile, function: Function, config: QConfig) -> Evidence:
     fitting, held_out = samples[held:], samples[:held]
     if held and (corrupt or held >= TELLING_SHARE * profile.count > 0):
         if is_auto:
-            return Evidence(_observed_again(profile, function, fitting), fitting, held_out)
+            return DataSplit(_observed_again(profile, function, fitting), fitting, held_out)
         if _is_scant(profile) and config.calibrate_mode != "global_scale":
             narrower = _observed_again(profile, function, fitting)
-            return Evidence(profile, fitting, held_out, narrower)
-    return Evidence(profile, fitting, held_out)
+            return DataSplit(profile, fitting, held_out, narrower)
+    return DataSplit(profile, fitting, held_out)
 
 
 def _is_scant(profile: Profile) -> bool:
@@ -70,13 +70,13 @@ def _is_scant(profile: Profile) -> bool:
     return profile.count < SCANT_SAMPLES or min(sizes, default=0) < SCANT_VALUES
 
 
-def unseen_tensors(evidence: Evidence, function: Function) -> set[Node]:
+def unseen_tensors(split: DataSplit, function: Function) -> set[Node]:
     """Those whose range the data did not show: never reached, or from an input that stood still."""
-    seen = evidence.profile.by_node(function)
+    seen = split.profile.by_node(function)
     still = {
         param
         for index, param in enumerate(function.params)
-        if param in seen and never_varied([sample.inputs[index] for sample in evidence.samples])
+        if param in seen and never_varied([sample.inputs[index] for sample in split.samples])
     }
     for node in function.nodes:
         if not still.isdisjoint(node.inputs):
@@ -134,8 +134,10 @@ def _observed_again(profile: Profile, function: Function, samples: Iterable[Samp
 
 def _with_results(samples: list[Sample], function: Function) -> list[Sample]:
     """A saved profile is sure to hold the results only where those are the model's own outputs."""
-    judged = judged_tensors(function)
-    if set(judged) <= set(function.outputs) and all(len(s.results) == len(judged) for s in samples):
+    compared = compared_tensors(function)
+    if set(compared) <= set(function.outputs) and all(
+        len(s.results) == len(compared) for s in samples
+    ):
         return samples
-    run = compiled(Function(function.params, judged)) if judged else lambda inputs: []
+    run = compiled(Function(function.params, compared)) if compared else lambda inputs: []
     return [Sample(sample.inputs, tuple(run(sample.inputs))) for sample in samples]

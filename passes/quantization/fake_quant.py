@@ -1,4 +1,4 @@
-"""Making, reading and removing the nodes that annotate a graph."""
+"""Making, reading and removing fake quantizers: the nodes that round in an annotated graph."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from relayq.ops.movement import inverse
 from relayq.ops.simulation import SIMULATED_OPS, chosen_rounding, simulated_quantize
 from relayq.ops.windows import to_channels_last
 from relayq.passes.quantization.layers import bodies, nested_nodes
-from relayq.passes.quantization.scales import Grid
+from relayq.passes.quantization.scales import QParams
 from relayq.passes.quantization.weights import Weights
 from relayq.passes.simplification.matching import constant
 
 
-def mark_activation(x: Node, grid: Grid) -> Node:
-    scale, zero_point = const(grid.scale, "float32"), const(grid.zero_point, grid.dtype)
-    return simulated_quantize(x, scale, zero_point, bounds=grid.bounds)
+def on_activation(x: Node, qparams: QParams) -> Node:
+    scale, zero_point = const(qparams.scale, "float32"), const(qparams.zero_point, qparams.dtype)
+    return simulated_quantize(x, scale, zero_point, bounds=qparams.bounds)
 
 
-def mark_at_run_time(x: Node, scale: Scale, channel_axis: int) -> Node:
+def at_run_time(x: Node, scale: Scale, channel_axis: int) -> Node:
     """Rounding with scales and zero points that are found from the values."""
     return simulated_quantize(x, *quantize_at_run_time(x, scale, channel_axis)[1:])
 
@@ -44,7 +44,7 @@ def quantize_at_run_time(x: Node, scale: Scale, channel_axis: int) -> tuple[Node
     return parts[0], parts[1], parts[2]
 
 
-def mark_weights(x: Node, weights: Weights) -> Node:
+def on_weights(x: Node, weights: Weights) -> Node:
     scale = const(weights.scale, "float32")
     if groups := weights.groups:
         multipliers = const(groups.multipliers)
@@ -52,24 +52,26 @@ def mark_weights(x: Node, weights: Weights) -> Node:
     return simulated_quantize(x, scale, const(0, "uint8"), kind="weight", bounds=weights.bounds)
 
 
-def static_grid_of(node: Node) -> Grid | None:
-    """The grid of a node that `mark_activation` could have made."""
+def static_qparams_of(node: Node) -> QParams | None:
+    """The parameters of a node that `on_activation` could have made."""
     if node.op is not simulated_quantize or node.attrs["kind"] != "activation":
         return None
     _, scale, zero_point = node.inputs
     if not all(operand.is_const and operand.rank == 0 for operand in (scale, zero_point)):
         return None
-    return Grid(float(scale.value), int(zero_point.value), node.attrs["bounds"], zero_point.dtype)
+    return QParams(
+        float(scale.value), int(zero_point.value), node.attrs["bounds"], zero_point.dtype
+    )
 
 
-def grid_of(node: Node) -> Grid | None:
+def qparams_of(node: Node) -> QParams | None:
     """The same for uint8, the one type that other operators than layers work on."""
-    grid = static_grid_of(node)
-    return grid if grid and grid.dtype == "uint8" else None
+    qparams = static_qparams_of(node)
+    return qparams if qparams and qparams.dtype == "uint8" else None
 
 
 def run_time_scale_of(node: Node) -> Scale | None:
-    """What one scale covers, for a node that `mark_at_run_time` could have made."""
+    """What one scale covers, for a node that `at_run_time` could have made."""
     if node.op is not simulated_quantize:
         return None
     scale = node.inputs[1]
@@ -103,23 +105,23 @@ def weights_of(node: Node) -> Weights | None:
     return Weights(stored.value, scales[0].value, bounds, groups, *(x.value for x in step))
 
 
-def with_codes(marker: Node, codes: Array) -> Node:
-    """A marker of weights that rounds them to these codes, which need not be the nearest."""
-    _, scale, zero_point = marker.inputs
+def with_codes(quantizer: Node, codes: Array) -> Node:
+    """A quantizer of weights that rounds them to these codes, which need not be the nearest."""
+    _, scale, zero_point = quantizer.inputs
     step = scale.inputs[0] if scale.op is int4.group_scales else scale
     values = ops.cast(constant(codes, "int8"), dtype="float32") * step  # a quarter of the memory
-    chosen = chosen_rounding(unmarked(marker), values)
-    return marker.with_inputs([chosen, scale, zero_point])
+    chosen = chosen_rounding(unrounded(quantizer), values)
+    return quantizer.with_inputs([chosen, scale, zero_point])
 
 
-def unmarked(node: Node) -> Node:
-    """The value that a rounding marker was put on."""
+def unrounded(node: Node) -> Node:
+    """The value that a quantizer was put on."""
     node = node.inputs[0] if node.op is simulated_quantize else node
     return node.inputs[0] if node.op is chosen_rounding else node
 
 
 def strip(function: Function) -> tuple[Function, dict[Node, Node]]:
-    """The float graph under the markers, and the node in it for each node of `function`."""
+    """The float graph under the quantizers, and the node in it for each node of `function`."""
     plain: dict[Node, Node] = {}
 
     def stripped(inner: Function) -> Function:
@@ -127,8 +129,8 @@ def strip(function: Function) -> tuple[Function, dict[Node, Node]]:
         return transform(inner, visit)
 
     def visit(node: Node, inputs: Sequence[Node]) -> Node:
-        marker = node.op in SIMULATED_OPS
-        plain[node] = inputs[0] if marker else map_functions(node.with_inputs(inputs), stripped)
+        is_fake = node.op in SIMULATED_OPS
+        plain[node] = inputs[0] if is_fake else map_functions(node.with_inputs(inputs), stripped)
         return plain[node]
 
     return stripped(function), plain
