@@ -1,6 +1,7 @@
 """ONNX's node tests, run through `relayq.onnx_backend`, and the table that reports them.
 
-`python -m support.onnx_suite`, run in `tests/`, rewrites the table in docs/operators.md.
+`python -m support.onnx_suite`, run in `tests/`, rewrites the tables in docs/operators.md, from the
+reference target. `pytest -m slow tests/frontend` runs the same tests on the CPU target too.
 """
 
 import functools
@@ -20,7 +21,12 @@ from support import REPOSITORY
 
 PAGE = REPOSITORY / "docs/operators.md"
 MARKER = "<!-- The rest is generated. -->\n"
-OUTCOMES = ("own", "fallback", "refused", "wrong")
+OUTCOMES = {
+    "own": "pass on our own operators",
+    "fallback": "pass through the fallback",
+    "refused": "refused",
+    "wrong": "wrong",
+}
 _PLAIN = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for dtype in DTYPES}
 
 
@@ -81,28 +87,29 @@ def report():
     """The generated part of the page."""
     results, counts = outcomes("reference"), defaultdict(Counter)
     for case in cases():
-        counts[case.model.graph.node[-1].op_type][results[case.name]] += 1
-    total = Counter(results.values())
+        counts[results[case.name]][case.model.graph.node[-1].op_type] += 1
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    routes = defaultdict(list)
+    for name in sorted(standard | CONVERTERS.keys()):
+        domain, _, op_type = name.rpartition(".")
+        routes[_route(name) + (domain and f", `{domain}`")].append(op_type)
     lines = [
-        f"Of {len(results):,} tests in {version()}:",
+        f"Of the {len(results):,} in {version()} on plain numeric tensors, without `_expanded`:",
         "",
-        "| Pass on our own operators | Pass through the fallback | Refused | Wrong |",
-        "| --- | --- | --- | --- |",
-        _row(f"{total[key]:,} ({total[key] / len(results):.1%})" for key in OUTCOMES),
+        "| Outcome | Tests | Operators |",
+        "| --- | --- | --- |",
+        *(_outcome_row(key, counts[key], len(results)) for key in OUTCOMES),
         "",
-        "| Operator | Route | Own | Fallback | Refused |",
-        "| --- | --- | --- | --- | --- |",
-        *(
-            _row([name, _route(name), *(counts[name][key] or "" for key in OUTCOMES[:3])])
-            for name in sorted(standard | CONVERTERS.keys())
-        ),
+        "| Route | Operators |",
+        "| --- | --- |",
+        *(f"| {route} | {', '.join(names)} |" for route, names in sorted(routes.items())),
     ]
     return "\n" + "\n".join(lines) + "\n"
 
 
-def _row(cells):
-    return f"| {' | '.join(map(str, cells))} |"
+def _outcome_row(key, counts, total):
+    names = ", ".join(sorted(counts)) if key != "own" else ""
+    return f"| {OUTCOMES[key]} | {counts.total():,} ({counts.total() / total:.1%}) | {names} |"
 
 
 if __name__ == "__main__":

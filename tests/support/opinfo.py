@@ -3,7 +3,7 @@
     PYTHONPATH=tests python -m support.opinfo RESULTS.jsonl [OPERATOR ...]
 
 Each sample must give PyTorch's values, shapes and types, or be refused. A run that is stopped goes
-on from what its file holds.
+on from what its file holds. `pytest tests/pytorch -m slow` runs a seeded part.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""The PyTorch front end. PyTorch is loaded by the first call, not by this import."""
+"""The PyTorch front end. PyTorch is loaded by the first call, not by this import.
+
+`torch.export` traces the module, PyTorch's ONNX exporter translates the trace in memory, and the
+ONNX front end imports that. Core ATen would need a second converter for each of its 193 operators,
+and unrolls recurrent layers, which the quantizer needs whole. The exporter keeps those, and records
+each node's module. Its optimizer is off, because it renames weights and our own passes follow.
+"""
 
 from typing import Any
 

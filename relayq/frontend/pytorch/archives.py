@@ -1,7 +1,10 @@
 """Reading a `.pt2` file as data.
 
 `torch.export.load` unpickles, imports modules and loads libraries that a file names, so it is
-called only if the user allows that. Otherwise the program and its tensors alone are read.
+called only if the user allows that. Otherwise the program and its tensors alone are read: never
+the sample inputs or an AOTInductor library. Guards are parsed and not run, and pickled weights in
+older layouts go through `torch.load(weights_only=True)`. That refuses a pickled tensor subclass or
+object, a custom operator, a size that is not arithmetic, and a name with a quote in it.
 """
 
 import io

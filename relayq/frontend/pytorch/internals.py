@@ -1,7 +1,7 @@
 """Every use of the private parts of PyTorch and of its ONNX exporter.
 
 They may change in any release, so `pyproject.toml` caps the versions. Before a cap is raised,
-read this file against the new release, and run the sweep that `docs/pytorch.md` describes.
+read this file against the new release, and run the whole sweep of `tests/support/opinfo.py`.
 """
 
 import dataclasses

@@ -2,6 +2,7 @@
 
 In order: by a decomposition or a translation of ours; by onnxscript's translation, if that is
 verified and fits the arguments; by PyTorch's decomposition into other operators; or not at all.
+Some of onnxscript's are wrong without a word. Each result must have its traced shape and type.
 """
 
 import copy
