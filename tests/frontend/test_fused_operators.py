@@ -329,3 +329,10 @@ def test_a_fused_encoder_becomes_int8():
     assert [x.precision for x in relayq.layers(qmod) if x.op == "nn.dense"] == ["int8"] * 2
     got = relayq.build(qmod, target="reference").run(feed)["y"]
     assert sqnr_db(run_onnxruntime(model, feed)["y"], got) > 30
+
+
+def test_a_file_in_one_processors_layout_is_refused_with_the_way_out():
+    model = parse_onnx("g (float[1, 16, 2, 2] x) => (y) { y = Relu(x) }")
+    model.graph.node[0].op_type, model.graph.node[0].domain = "ReorderInput", "com.microsoft.nchwc"
+    with pytest.raises(relayq.Error, match=r"ReorderInput \(1x\).*ORT_ENABLE_EXTENDED"):
+        from_onnx(model)

@@ -29,8 +29,13 @@ from relayq.passes.quantization.imported import realize_given_scales
 from relayq.passes.quantization.source_units import with_source_scales
 from relayq.runtime.state import with_state
 
-_ADVICE = "Export it with standard ONNX operators only, and without a runtime's own optimizations"
-_ADVICE_FOR_TREES = "Trees have no layers to quantize: run them in the library that trained them"
+_ADVICE = "Export it with standard ONNX operators only"
+# By a part of an operator's name.
+_SPECIAL_ADVICE = {
+    "TreeEnsemble": "Trees have no layers to quantize: run them in the library that trained them",
+    ".nchwc.": "ONNX Runtime laid out these weights in blocks for one processor, and the file does "
+    "not say which: use the original, or save it at the level ORT_ENABLE_EXTENDED",
+}
 
 
 def import_model(
@@ -129,5 +134,5 @@ def _require_known_operators(scope: Scope, needed: list[NodeProto]) -> None:
                 name = functions.qualified_name(node)
                 if name not in CONVERTERS and not fallback.can_run(name, opset):
                     unknown.append(name)
-    is_tree = any("TreeEnsemble" in name for name in unknown)
-    refuse_operators(unknown, _ADVICE_FOR_TREES if is_tree else _ADVICE)
+    special = (text for part, text in _SPECIAL_ADVICE.items() if part in " ".join(unknown))
+    refuse_operators(unknown, next(special, _ADVICE))
