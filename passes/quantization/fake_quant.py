@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from relayq import ops
@@ -12,7 +11,6 @@ from relayq.ops.formats import Scale
 from relayq.ops.movement import inverse
 from relayq.ops.simulation import SIMULATED_OPS, chosen_rounding, simulated_quantize
 from relayq.ops.windows import to_channels_last
-from relayq.passes.quantization.layers import bodies, nested_nodes
 from relayq.passes.quantization.scales import QParams
 from relayq.passes.quantization.weights import Weights
 from relayq.passes.simplification.matching import constant
@@ -81,12 +79,6 @@ def run_time_scale_of(node: Node) -> Scale | None:
     if scale.op is not ops.reshape:
         return Scale.ROW
     return Scale.SAMPLE if scale.rank else Scale.TENSOR
-
-
-def reads_weights(node: Node) -> bool:
-    """Whether a node, or one in a body of its, reads rounded weights."""
-    inner = (x for body in bodies(node) for x, _ in nested_nodes(body))
-    return any(weights_of(x) for x in itertools.chain(node.inputs, inner))
 
 
 def weights_of(node: Node) -> Weights | None:
