@@ -29,6 +29,7 @@ class Bounds(NamedTuple):
     rms: float  # of every `step`-th value of a sample
     step: int
     fewest: int  # of those values in the shortest sample; fewer are more often loud by chance
+    rules_out_nan: bool = False  # the data had none, and a static scale would hide one
 
 
 def bounds_of(mod: IRModule) -> list[Bounds]:
@@ -72,6 +73,8 @@ def _is_beyond(x: Node, bounds: Bounds) -> Node:
         _is_between(-HUGE, lowest, centre + bounds.low * unit),
         _is_between(centre + bounds.high * unit, highest, HUGE),
     )
+    if bounds.rules_out_nan:
+        beyond = ops.where(ops.equal(highest, highest), beyond, const(True))
     if bounds.rms == math.inf:
         return beyond
     count = (length + bounds.step - 1) // bounds.step

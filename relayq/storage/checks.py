@@ -30,13 +30,14 @@ from relayq.passes.quantization.attributes import (
     RECIPE,
     SIZES,
 )
-from relayq.passes.quantization.bounds import bounds_of
+from relayq.passes.quantization.bounds import Bounds, bounds_of
 from relayq.passes.quantization.preparations import LAYOUTS, Preparation, preparations_of
 from relayq.runtime.state import pairs_of
 
 
-def _record(kind: type) -> Any:
-    return GenericAlias(tuple, tuple(get_type_hints(kind).values()))
+def _record(kind: type, end: int | None = None) -> Any:
+    """With an `end`, as it was stored before it had its last fields."""
+    return GenericAlias(tuple, tuple(get_type_hints(kind).values())[:end])
 
 
 _MODULE_ATTRS = {
@@ -46,7 +47,7 @@ _MODULE_ATTRS = {
     SIZES: Sequence[tuple[str, int]],
     INNER_SUMS: Sequence[tuple[str, str]],
     BORDER: Sequence[tuple[str, Array | None, int | None]],
-    BOUNDS: Sequence[tuple[str, bool, Array, Array, float, float, float, int, int]],
+    BOUNDS: Sequence[_record(Bounds) | _record(Bounds, -1)],  # type: ignore[misc]
     FALLBACK: Function,
     STATE: Sequence[tuple[str, str]],
     GAINS: Sequence[tuple[str, Sequence[str], Array]],

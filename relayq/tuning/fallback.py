@@ -64,7 +64,7 @@ def _of_state(param: Node, by_sample: bool, seen: Statistics | None) -> Bounds |
     """Wide and about zero: a state starts there, and a stream outlasts any calibration."""
     limit = _STATE_SLACK * max(map(abs, seen.pinned or seen.range)) if seen else 0
     zero, one = np.zeros((), np.float32), np.ones((), np.float32)
-    bounds = Bounds(param.label, by_sample, zero, one, -limit, limit, math.inf, 1, 1)
+    bounds = Bounds(param.label, by_sample, zero, one, -limit, limit, math.inf, 1, 1, True)
     return bounds if 0 < limit < HUGE else None
 
 
@@ -114,8 +114,9 @@ def measure(
     has_level_peaks = (medians[:2] > _LEVEL_SHARE * limits[:2]).any()
     if has_level_peaks or has_masks or not rms or np.isin(ordinary, ends).all():
         rms = math.inf
+    fewest, is_whole = -(-shortest // step), not np.isnan(values).any()
     return Bounds(
-        param.label, by_sample, centres, gains, -below, above, rms, step, -(-shortest // step)
+        param.label, by_sample, centres, gains, -below, above, rms, step, fewest, is_whole
     )
 
 

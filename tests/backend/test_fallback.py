@@ -81,6 +81,32 @@ def test_infinity_is_still_the_end_of_the_range(qmod):
     assert np.isfinite(relayq.build(qmod)(x)).all()
 
 
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_nan_is_not_hidden(qmod, exact, target):
+    x = FRESH[:2].copy()
+    x[1, 2, 3, 4] = np.nan
+    with beyond():
+        result = relayq.build(qmod, target=target)(x)
+    assert np.isnan(result).any()
+    assert np.array_equal(np.isnan(result), np.isnan(exact(x)))
+
+
+def test_nan_is_ordinary_where_the_data_had_it():
+    x = relayq.var("x", shape=(symbol("N"), 32))
+    filled = relayq.where(relayq.equal(x, x), x, relayq.const(0.0))
+    mod = relayq.IRModule.from_expr(relayq.nn.dense(filled, relayq.const(normal(1, 256, 32))))
+    data = np.where(normal(5, 64, 32) > 1, np.nan, normal(6, 64, 32))
+    qmod = relayq.quantize(mod, dataset=data, row_scales=False)
+    assert sqnr_db(relayq.build(mod)(data), relayq.build(qmod)(data)) > 30
+
+
+def test_bounds_that_were_saved_without_a_word_on_nan_still_hold(qmod, tmp_path):
+    older = qmod.with_attrs(input_bounds=[row[:9] for row in qmod.attrs["input_bounds"]])
+    relayq.save(older, tmp_path / "model.rq")
+    with beyond():
+        relayq.build(relayq.load(tmp_path / "model.rq"))(9 * FRESH)
+
+
 def test_a_batch_of_one_is_tested_sample_by_sample(exact):
     model = relayq.build(relayq.quantize(convolutions(1), dataset=DATA))
     x = FRESH[:2] * np.float32([1, 5]).reshape(2, 1, 1, 1)
