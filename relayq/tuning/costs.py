@@ -59,6 +59,7 @@ class Prices:
     """Of one runtime's kernels."""
 
     formats: Mapping[Format, Price]
+    unrounded: float  # one value of a tensor that stays float between integer layers
     # Of one value that passes between an integer and a float convolution, whose layouts differ.
     conversion: float = 0
 
@@ -80,7 +81,8 @@ class Prices:
 
     def tensor(self, nodes: Iterable[Node], stored: Format, sizes: Sizes) -> float:
         """What it takes to keep tensors that are not only read by layers in float."""
-        return sum(count(node.tensor.size, sizes) for node in nodes) * self.formats[stored].value
+        values = sum(count(node.tensor.size, sizes) for node in nodes)
+        return values * (0 if stored.is_integer else self.unrounded)
 
     def borders(self, function: Function, sizes: Sizes) -> list[Border]:
         """Each convolution, with each one whose result reaches it through no other layer."""
@@ -102,7 +104,8 @@ OWN = Prices(
         ROW_UINT8: Price(1, 4, value=20, result=4, row=550),
         STATIC_INT16: Price(1.7, 4.5, value=4),
         FLOAT32: Price(3.2, 5, value=8),
-    }
+    },
+    unrounded=8,
 )
 # On AVX2, where its integer kernels gain least. Each float step there is a pass over memory.
 ONNX_RUNTIME = Prices(
@@ -114,6 +117,7 @@ ONNX_RUNTIME = Prices(
         STATIC_INT16: Price(2.5, 30, value=100),
         FLOAT32: Price(1.9, 12),
     },
+    unrounded=120,
     conversion=70,
 )
 
