@@ -150,7 +150,8 @@ class _Tuner:
         function = self._trials.builder.mod.main
         unseen = unseen_tensors(self._trials.split, function)
         blind = [x for x in function.nodes if is_layer(x) and x.inputs[0] in unseen]
-        recipe = _at_run_time(recipe, self._candidates, blind + gating_layers(function), _UNSEEN)
+        blind += gating_layers(function)
+        recipe = _at_run_time(recipe, self._candidates, blind, _UNSEEN)
         if config.for_onnx and config.allows_rows:  # where a convolution has no run-time scales
             names = (choice_name(x) for x in blind if _is_static(recipe, x))
             floats = {name: FLOAT32 for name in names if FLOAT32 in self._candidates.formats[name]}
