@@ -136,3 +136,26 @@ def test_a_float_module_is_exported_in_silence(tmp_path):
 def test_convolutions_need_data():
     with pytest.raises(relayq.Error, match="data"):
         relayq.quantize(*relayq.frontend.from_onnx(two_wide_layers()), target="onnx")
+
+
+@pytest.mark.parametrize(("scales", "resizes"), [((2, 4), 1), ((2, 3), 0), ((1.5, 2), 0)])
+def test_nearest_upsampling_is_written_as_resize(scales, resizes, tmp_path):
+    text = "g (float[1, 64, 8, 8] x) => (float[] y) { y = Resize(x, , scales) }"
+    model = parse_onnx(text, scales=np.float32([1, 1, *scales]))
+    mod, params = relayq.frontend.from_onnx(model)
+    relayq.export.to_onnx(mod, path := tmp_path / "model.onnx", params)
+    assert qdq.onnxruntime_operators(path)["Resize"] == resizes
+    np.testing.assert_array_equal(*(run_onnxruntime(x, WIDE[0])["y"] for x in (model, path)))
+
+
+def test_a_gate_stays_float_since_few_samples_do_not_show_its_range(tmp_path):
+    text = """g (float[1, 64, 8, 8] x) => (float[1, 64, 8, 8] y) {
+        mean = GlobalAveragePool(x)
+        gate = Conv(mean, w)
+        share = Sigmoid(gate)
+        gated = Mul(x, share)
+        y = Conv(gated, w2)
+    }"""
+    model = parse_onnx(text, w=normal(64, 64, 1, 1) / 8, w2=normal(64, 64, 3, 3) / 24)
+    qmod, *_ = exported(model, WIDE, tmp_path)
+    assert [row.precision for row in relayq.layers(qmod)] == ["float32", "int8"]

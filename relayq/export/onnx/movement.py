@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from relayq import ops
 from relayq.export.onnx import codes, pools, windows
 from relayq.export.onnx.graph import Graph, Step, Tensor
-from relayq.export.onnx.writer import Writer, emits, ints, like
+from relayq.export.onnx.writer import Writer, emits, fuses, ints, like
 from relayq.ir import Node, Op, Role
 from relayq.ops import detection, dynamic, indexing
 
@@ -62,6 +62,31 @@ def concatenate(w: Writer, node: Node, *parts: Tensor) -> Tensor:
 @moves(ops.take)
 def take(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.op("Gather", x, node.inputs[1], axis=node.attrs["axis"])
+
+
+@fuses(ops.take)
+def upsample(w: Writer, node: Node) -> Tensor | None:
+    """Rows and columns that each repeat, which Resize does in a runtime's own layout."""
+    inner = node.inputs[0]
+    if inner.op is not ops.take or (node.dtype, node.rank) != ("float32", 4):
+        return None
+    factors = {each.attrs["axis"]: _repeats(each) for each in (node, inner)}
+    if not (factors.get(2) and factors.get(3)):
+        return None
+    scales = np.array([1, 1, factors[2], factors[3]], np.float32)
+    attrs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return w.op("Resize", inner.inputs[0], None, scales, mode="nearest", **attrs)
+
+
+def _repeats(node: Node) -> int:
+    """How often a take has each index in turn, if that is a power of two: its inverse is exact."""
+    x, indices = node.inputs
+    size = x.shape[node.attrs["axis"]]
+    if not (indices.is_const and isinstance(size, int) and size):
+        return 0
+    count = indices.value.size // size
+    repeats = np.array_equal(indices.value, np.arange(size).repeat(count))
+    return count if repeats and count.bit_count() == 1 else 0
 
 
 @moves(ops.strided_slice)
