@@ -27,7 +27,7 @@ integer_energy = extend.Op(
 
 # Annotate asks in what form the operator wants its inputs. Calibration then finds their scales.
 @extend.annotate_rule(energy)
-def wants_codes(node, site):
+def wants_codes(node, context):
     return [extend.Need.CODES]
 
 

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from relayq.ir import Array, Attrs, Dim, Node, Op, Symbolic
 from relayq.kernels.common.epilogue import Epilogue, Operand
+from relayq.ops.convolution import is_1x1
 from relayq.ops.formats import PRECISIONS
 from relayq.ops.fusion import fused, inner_anchor
 from relayq.runtime.expressions import Expr, Size
@@ -58,6 +59,12 @@ class Call:
 
 
 class Kernel:
+    """A subclass needs `ops`, `prepare` and `launches`; `supports` declines some nodes.
+
+    `reads`, `reads_operand`, `writes` and `allows_outer_axes` are about strides. Where one says no,
+    the planner copies to or from a dense buffer.
+    """
+
     ops: ClassVar[tuple[Op, ...]] = ()
     # Positions of the anchor's inputs that `prepare` packs; the program does not hold them.
     packed: tuple[int, ...] = ()
@@ -106,20 +113,25 @@ class Kernel:
         """Whether an input of the anchor can have this layout. A dense one must pass."""
         return view.is_contiguous()
 
-    def walks(self, view: View) -> bool:
+    def allows_outer_axes(self, view: View) -> bool:
         """Whether the axes before the columns of an output or an operand can have this layout."""
         return True
 
     def writes(self, view: View) -> bool:
         is_one = not isinstance(self.node.type, tuple)
-        return is_one and self.walks(view) and with_columns(view, self.column_axis).is_contiguous()
+        return (
+            is_one
+            and self.allows_outer_axes(view)
+            and with_columns(view, self.column_axis).is_contiguous()
+        )
 
-    def takes(self, operand: Operand, view: View) -> bool:
+    def reads_operand(self, operand: Operand, view: View) -> bool:
         """Whether the epilogue can read an operand, in the output's shape, with this layout."""
         in_line = not operand.per_column or with_columns(view, self.column_axis).is_contiguous()
-        return in_line and self.walks(view)
+        return in_line and self.allows_outer_axes(view)
 
     def launches(self, call: Call) -> Iterable[Launch]:
+        """Each run of the code, with its count of tasks and its arguments."""
         raise NotImplementedError
 
 
@@ -136,12 +148,9 @@ def has_fixed_weights(layer: Node) -> bool:
     return weights.is_const and weights.value.size > 0 and data.dtype in ("float32", *PRECISIONS)
 
 
-def is_pointwise(conv: Node) -> bool:
-    """Whether a convolution is a dense layer on each pixel."""
-    attrs = conv.attrs
-    unpadded = all(pair == (0, 0) for pair in attrs["padding"])
-    ones = (*conv.inputs[1].shape[2:], *attrs["strides"], attrs["groups"])
-    return attrs["channels_last"] and unpadded and all(size == 1 for size in ones)
+def is_dense_on_pixels(conv: Node) -> bool:
+    """Whether a dense layer's kernel can run a convolution, with a row for each pixel."""
+    return bool(conv.attrs["channels_last"]) and is_1x1(conv)
 
 
 def with_columns(view: View, column_axis: int) -> View:

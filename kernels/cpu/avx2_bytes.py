@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from relayq.kernels.cpu.avx2_chains import CHAIN, HEIGHT, Chains
 from relayq.kernels.cpu.avx2_residuals import SmallWeights, best_chain, window_bytes
 from relayq.kernels.cpu.builder import DOT_BYTES
-from relayq.kernels.cpu.microkernel import Layer, Microkernel
+from relayq.kernels.cpu.microkernel import LayerWeights, Microkernel
 
 _PACKED_COLUMNS = 64  # fewer do not repay packing the inputs
 # The codes of shallower layers fill their range, and would spill too often: those that a ReLU cuts
@@ -19,7 +19,7 @@ _ONE_SIDED_DEPTH, _DYNAMIC_DEPTH = 128, 384
 class Avx2Bytes(Microkernel):
     """Widens the bytes first, as the portable one does, unless sums in 16 bits are quicker."""
 
-    def fitted(self, layer: Layer) -> Microkernel:
+    def fitted(self, layer: LayerWeights) -> Microkernel:
         panels, tap_bytes = layer.panels, layer.tap_bytes
         if _suits_chains(layer):
             is_signed = layer.is_dynamic or layer.zero_point != 0
@@ -27,10 +27,10 @@ class Avx2Bytes(Microkernel):
         has_windows = tap_bytes == DOT_BYTES or tap_bytes >= 2 * DOT_BYTES
         if not (has_windows and panels.shape[1] > 1 and (chain := best_chain(panels, tap_bytes))):
             return self
-        return SmallWeights(self.dtype, self.heights, self.cost, chain, window_bytes(tap_bytes))
+        return SmallWeights(self.dtype, self.tile_rows, self.cost, chain, window_bytes(tap_bytes))
 
 
-def _suits_chains(layer: Layer) -> bool:
+def _suits_chains(layer: LayerWeights) -> bool:
     depth, repeated = (layer.panels.shape[1] - 1) * DOT_BYTES, -layer.tap_bytes % CHAIN
     if layer.groups > 1 or layer.tap_bytes < CHAIN or 3 * repeated > depth:
         return False

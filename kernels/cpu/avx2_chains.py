@@ -23,7 +23,7 @@ from relayq.kernels.common.values import Value, concatenate, interleave
 from relayq.kernels.cpu.avx2 import avx2, byte_pairs, widened
 from relayq.kernels.cpu.builder import DOT_BYTES, Variable
 from relayq.kernels.cpu.indirection import Run
-from relayq.kernels.cpu.microkernel import Layer, Packed, PackingMicrokernel, Room, Tile
+from relayq.kernels.cpu.microkernel import LayerWeights, Packed, PackingMicrokernel, Room, Tile
 from relayq.runtime.views import ConstantPool
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Chains(PackingMicrokernel):
 
     records = (Limits,)
 
-    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+    def pack(self, layer: LayerWeights, isa: Isa, constants: ConstantPool) -> Packed:
         """The first step has the sum of each column, for the share of a row's centre."""
         weights = _by_chain(layer)
         count, chains, _, width, _ = weights.shape
@@ -300,7 +300,7 @@ def _by_row(vectors: Sequence[Value], add: Callable[[Value, Value], Value]) -> V
     return sums.view("int32").shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(a.dtype)
 
 
-def _by_chain(layer: Layer) -> Array:
+def _by_chain(layer: LayerWeights) -> Array:
     """(panels, chains, steps, columns, 4) of int8."""
     words = np.ascontiguousarray(layer.panels[:, 1:])
     count, steps, width = words.shape

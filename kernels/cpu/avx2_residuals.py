@@ -21,7 +21,7 @@ from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.avx2 import avx2, byte_pairs, widened
 from relayq.kernels.cpu.builder import DOT_BYTES, Builder
 from relayq.kernels.cpu.indirection import Run
-from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed, Tile
+from relayq.kernels.cpu.microkernel import LayerWeights, Microkernel, Packed, Tile
 from relayq.runtime.program import round_up
 from relayq.runtime.views import ConstantPool
 
@@ -136,7 +136,7 @@ class SmallWeights(Microkernel):
     records = (Residuals,)
     spans_panels = False
 
-    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+    def pack(self, layer: LayerWeights, isa: Isa, constants: ConstantPool) -> Packed:
         panels, tap_bytes = layer.panels, layer.tap_bytes
         kept, residuals = Residuals.split(panels, self.length, tap_bytes, isa.lanes, constants)
         return Packed(constants.add(kept), (residuals,))

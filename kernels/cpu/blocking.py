@@ -48,14 +48,14 @@ class Work(NamedTuple):
 
 def tile_shape(columns: Dim, dtype: str, isa: Isa, rows: Dim | None = None) -> tuple[int, int]:
     """The height and the vectors that waste least. A narrow tile loads more for each product."""
-    heights = isa.tiles(dtype)
+    tile_rows = isa.tiles(dtype)
     vectors, _ = isa.usual_tile(dtype)
     if isinstance(columns, int):
         # Floats in a wider, lower tile are read too often, so it is only for a few odd columns.
         is_usual = columns % (vectors * isa.lanes) == 0 or columns > _FEW_COLUMNS
-        widths = [n for n in heights if n <= vectors or dtype != "float32" or not is_usual]
+        widths = [n for n in tile_rows if n <= vectors or dtype != "float32" or not is_usual]
         vectors = min(widths, key=lambda n: -(-columns // (n * isa.lanes)) * (n + 0.25))
-    height = heights[vectors]
+    height = tile_rows[vectors]
     if isinstance(rows, int) and SHORT_TILE_ROWS < rows <= 2 * height:
         height = rows if rows <= height else -(-rows // 2)
     return height, vectors

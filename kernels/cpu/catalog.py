@@ -58,4 +58,4 @@ def kernel_for(node: Node, isa: Isa) -> type[Kernel] | None:
     if anchor is None:
         return Elementwise
     able = (kind for kind in KERNELS if anchor.op in kind.ops and kind.supports(anchor))
-    return next((kind for kind in able if kind.suits(anchor, isa)), None)
+    return next((kind for kind in able if kind.is_preferred(anchor, isa)), None)

@@ -24,7 +24,7 @@ from relayq.kernels.cpu.builder import DOT_BYTES
 from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.indirection import Indirection, Tiling
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.microkernel import Layer, Packed
+from relayq.kernels.cpu.microkernel import LayerWeights, Packed
 from relayq.kernels.cpu.packing import for_input, join_groups, pack_panels
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
@@ -42,7 +42,7 @@ class _Windowed(Kernel):
     def supports(anchor: Node) -> bool:
         return has_fixed_weights(anchor) and anchor.attrs["channels_last"]
 
-    def walks(self, view: View) -> bool:
+    def allows_outer_axes(self, view: View) -> bool:
         return pixels_are_rows(view)
 
     def _grouped_weights(self) -> Array:
@@ -69,14 +69,14 @@ class _Windowed(Kernel):
             microkernel, height, vectors, self.epilogue, ragged, True, spare_bytes=spare
         )
 
-    def _layer(self, weights: Array) -> Layer:
+    def _layer(self, weights: Array) -> LayerWeights:
         taps = math.prod(weights.shape[2:-1])
         flat = weights.reshape(self._groups, self._columns, taps, weights.shape[-1])
         panels = pack_panels(flat, self.code.vectors, self.isa, self._zero_point)
         sizes = (self._depth_bytes, self._columns, self._zero_point)
-        return Layer(panels, *sizes, self.is_dynamic, self._groups, is_windowed=True)
+        return LayerWeights(panels, *sizes, self.is_dynamic, self._groups, is_windowed=True)
 
-    def _pack(self, layer: Layer) -> Packed:
+    def _pack(self, layer: LayerWeights) -> Packed:
         return self.code.microkernel.pack(layer, self.isa, self.constants)
 
     def _launch(self, call: Call, slides: Sequence[Slide], packed: Packed) -> Launch:

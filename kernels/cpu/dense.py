@@ -10,7 +10,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Node, fixed
-from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
+from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_dense_on_pixels, launch
 from relayq.kernels.common.strided import Strided, arrange
 from relayq.kernels.cpu import blocking
 from relayq.kernels.cpu.blocks import FloatBlocks
@@ -19,7 +19,7 @@ from relayq.kernels.cpu.gemm import GemmCode, Panels
 from relayq.kernels.cpu.grid import Grid
 from relayq.kernels.cpu.int4 import RUNS
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed
+from relayq.kernels.cpu.microkernel import LayerWeights, Microkernel, Packed
 from relayq.kernels.cpu.packing import for_input, pack_panels
 from relayq.ops import blocks, int4, qnn
 from relayq.ops.formats import PRECISIONS
@@ -48,7 +48,9 @@ class Dense(Kernel):
 
     @staticmethod
     def supports(anchor: Node) -> bool:
-        return has_fixed_weights(anchor) and (anchor.inputs[1].rank == 2 or is_pointwise(anchor))
+        return has_fixed_weights(anchor) and (
+            anchor.inputs[1].rank == 2 or is_dense_on_pixels(anchor)
+        )
 
     def prepare(self) -> None:
         data, weights = self.anchor.inputs
@@ -70,7 +72,9 @@ class Dense(Kernel):
         height, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
         panels = pack_panels(weights.reshape(1, columns, 1, -1), vectors, self.isa, zero_point)
         is_single = _has_one_row(self.anchor)
-        layer = Layer(panels, depth, columns, zero_point, self.is_dynamic, has_one_row=is_single)
+        layer = LayerWeights(
+            panels, depth, columns, zero_point, self.is_dynamic, has_one_row=is_single
+        )
         code = self._code(self.isa.microkernel(data.dtype), height, vectors, columns).fitted(layer)
         return code, code.microkernel.pack(layer, self.isa, self.constants)
 
@@ -123,7 +127,7 @@ class DenseInt4(Dense):
         microkernel = replace(self.isa.for_int4(data.dtype), run=run)
         _, vectors = blocking.tile_shape(columns, data.dtype, self.isa)
         panels = microkernel.panels(stored, groups, vectors, zero_point, self.isa)
-        code = self._code(microkernel, microkernel.heights[vectors - 1], vectors, columns)
+        code = self._code(microkernel, microkernel.tile_rows[vectors - 1], vectors, columns)
         return code, Packed(self.constants.add(panels))
 
 
@@ -142,7 +146,7 @@ class DenseBlocks(Dense):
         run = next(n for n in RUNS if weights.depth % n == weights.size % n == 0)
         microkernel = FloatBlocks(
             "float32",
-            self.isa.for_floats.heights,
+            self.isa.for_floats.tile_rows,
             run=run,
             has_zero_points=not weights.is_symmetric,
         )

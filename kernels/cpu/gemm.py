@@ -18,7 +18,7 @@ from relayq.kernels.cpu.grid import Grid, Piece
 from relayq.kernels.cpu.indirection import Indirection, Run
 from relayq.kernels.cpu.isa import Isa
 from relayq.kernels.cpu.microkernel import (
-    Layer,
+    LayerWeights,
     Microkernel,
     PackingMicrokernel,
     Room,
@@ -75,12 +75,12 @@ class GemmCode:
         """Of a panel's weights, for each word of the inputs."""
         return self.microkernel.step_bytes(self.vectors * isa.lanes)
 
-    def fitted(self, layer: Layer) -> GemmCode:
+    def fitted(self, layer: LayerWeights) -> GemmCode:
         """With the quickest microkernel for these weights."""
         microkernel = self.microkernel.fitted(layer)
         if not isinstance(microkernel, PackingMicrokernel):
             return replace(self, microkernel=microkernel)
-        height = microkernel.heights[self.vectors - 1]
+        height = microkernel.tile_rows[self.vectors - 1]
         return replace(self, microkernel=microkernel, height=height, spare_bytes=0)
 
     def for_one_row(self, columns: int, isa: Isa) -> GemmCode:

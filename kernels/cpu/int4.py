@@ -105,7 +105,7 @@ class Avx2Int4(Int4):
 
     @property
     def reader(self) -> Microkernel:
-        return _Avx2Runs(self.dtype, self.heights, run=self.run)
+        return _Avx2Runs(self.dtype, self.tile_rows, run=self.run)
 
     def staged_bytes(self, panel_bytes: int) -> int:
         return 3 * panel_bytes

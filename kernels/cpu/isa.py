@@ -22,10 +22,16 @@ _WHOLE_SYSTEM = 15  # the scope of an Arm barrier
 
 @dataclass(frozen=True)
 class Isa:
-    """The portable path: plain 128-bit LLVM vectors, for any processor."""
+    """The portable path: plain 128-bit LLVM vectors, for any processor.
+
+    A subclass sets `name`, `architecture` and `required`, and joins `INSTRUCTION_SETS`. It
+    overrides only what it has an instruction for: `dot_bytes` for four products of bytes,
+    `dot_int16` for two of int16, or `add_pairs`, of which both are made here.
+    """
 
     name: ClassVar[str] = "generic"
     architecture: ClassVar[str | None] = None  # None for the machine's own
+    # In LLVM's names. `relayq/runtime/features.py` must know how to detect each.
     required: ClassVar[frozenset[str]] = frozenset()
     # Used where the processor has them.
     optional: ClassVar[frozenset[str]] = frozenset({"sse2", "sse4.1", "f16c", "neon"})
@@ -37,9 +43,9 @@ class Isa:
     has_long_products: ClassVar[bool] = True  # of 128 bits, with no call to a library
     interleaved: ClassVar[int] = 1  # the most vectors that go through a long formula side by side
     # For matrix products, by the format of the inputs.
-    for_floats: ClassVar[Microkernel] = Microkernel("float32", heights=(8, 5))
-    for_bytes: ClassVar[Microkernel] = Microkernel("uint8", heights=(6, 4), cost=5.5)
-    for_int16: ClassVar[Microkernel] = Microkernel("int16", heights=(6, 4), cost=2)
+    for_floats: ClassVar[Microkernel] = Microkernel("float32", tile_rows=(8, 5))
+    for_bytes: ClassVar[Microkernel] = Microkernel("uint8", tile_rows=(6, 4), cost=5.5)
+    for_int16: ClassVar[Microkernel] = Microkernel("int16", tile_rows=(6, 4), cost=2)
     depthwise_weights: ClassVar[str] = "int8"  # int16 takes `dot_int16`
     # `dot_bytes` takes this from every code. Packed weights add it back.
     code_offset: ClassVar[int] = 0
@@ -52,11 +58,11 @@ class Isa:
 
     def for_int4(self, dtype: str) -> Int4:
         """For packed weights, and inputs of this type."""
-        return Int4(dtype, self.microkernel(dtype).heights)
+        return Int4(dtype, self.microkernel(dtype).tile_rows)
 
     def tiles(self, dtype: str) -> dict[int, int]:
         """The rows of a matrix tile, by its width in vectors."""
-        return dict(enumerate(self.microkernel(dtype).heights, 1))
+        return dict(enumerate(self.microkernel(dtype).tile_rows, 1))
 
     def usual_tile(self, dtype: str) -> tuple[int, int]:
         """The vectors and the rows for a width that is not known. Most are a power of two."""
@@ -67,12 +73,13 @@ class Isa:
         return "f16c" in self.features or "neon" in self.features
 
     def dot(self, total: Value, inputs: Value, weights: Value) -> Value:
-        """Add to each lane one float product, or four of uint8 codes and int8 weights, exactly."""
+        """Add to each lane one float product, or four of bytes. No set need override it."""
         if total.is_float:
             return inputs.multiply_add(weights, total)
         return self.dot_bytes(total, inputs.splat(total.lanes), weights)
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
+        """Add to each lane four products of uint8 codes and int8 weights, exactly."""
         # Widen even and odd bytes in place. A tile shares this work between rows and columns.
         a, w = codes.view("uint16"), weights.view("int16")
         even = self.add_pairs((a & 255).view("int16"), w << 8 >> 8)
@@ -122,14 +129,14 @@ class Avx2(Isa):
     lanes = 8
     masked_bytes = 4
     interleaved = 8
-    for_floats = Microkernel("float32", heights=(8, 6, 4))
-    for_bytes: ClassVar[Microkernel] = Avx2Bytes("uint8", heights=(8, 4), cost=4)
-    for_int16 = Microkernel("int16", heights=(8, 6), cost=2)
+    for_floats = Microkernel("float32", tile_rows=(8, 6, 4))
+    for_bytes: ClassVar[Microkernel] = Avx2Bytes("uint8", tile_rows=(8, 4), cost=4)
+    for_int16 = Microkernel("int16", tile_rows=(8, 6), cost=2)
     depthwise_weights = "int16"
 
     def for_int4(self, dtype: str) -> Int4:
         is_saturating = dtype == "uint8" and isinstance(self.for_bytes, Avx2Bytes)
-        return Avx2Int4(dtype, heights=(8, 6)) if is_saturating else super().for_int4(dtype)
+        return Avx2Int4(dtype, tile_rows=(8, 6)) if is_saturating else super().for_int4(dtype)
 
     def look_up(self, v: Builder, table: Value, codes: Value) -> Value:
         """A shuffle picks from 16 entries, by the low half of a code. The high half picks that."""
@@ -154,8 +161,8 @@ class AvxVnni(Avx2):
     name = "avxvnni"
     required = Avx2.required | {"avxvnni"}
     tuning = ("fast-dpwssd",)  # or it is split into a product and a sum
-    for_bytes = Microkernel("uint8", heights=(8, 6, 4))
-    for_int16 = Microkernel("int16", heights=(8, 6, 4))
+    for_bytes = Microkernel("uint8", tile_rows=(8, 6, 4))
+    for_int16 = Microkernel("int16", tile_rows=(8, 6, 4))
     depthwise_weights = "int8"
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
@@ -175,9 +182,9 @@ class Avx512Vnni(AvxVnni):
     masked_bytes = 1
     picks_lanes = True
     interleaved = 1
-    for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
-    for_bytes = Microkernel("uint8", heights=(8, 8, 8, 6))
-    for_int16 = Microkernel("int16", heights=(8, 8, 8, 6))
+    for_floats = Microkernel("float32", tile_rows=(8, 8, 8, 6))
+    for_bytes = Microkernel("uint8", tile_rows=(8, 8, 8, 6))
+    for_int16 = Microkernel("int16", tile_rows=(8, 8, 8, 6))
 
     def saturate_to_bytes(self, x: Value) -> Value:
         if x.lanes not in (32, 48, 64):
@@ -210,9 +217,9 @@ class Neon(Isa):
     architecture = "aarch64"
     required = frozenset({"neon"})
     optional = frozenset()
-    for_floats = Microkernel("float32", heights=(8, 8, 8, 6))
-    for_bytes: ClassVar[Microkernel] = BytePairs("uint8", heights=(8, 8, 6, 4), cost=3.75)
-    for_int16 = Microkernel("int16", heights=(8, 8, 7, 6), cost=4)
+    for_floats = Microkernel("float32", tile_rows=(8, 8, 8, 6))
+    for_bytes: ClassVar[Microkernel] = BytePairs("uint8", tile_rows=(8, 8, 6, 4), cost=3.75)
+    for_int16 = Microkernel("int16", tile_rows=(8, 8, 7, 6), cost=4)
     code_offset = 128
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
@@ -228,7 +235,7 @@ class Neon(Isa):
 class NeonDot(Neon):
     name = "neon-dot"
     required = Neon.required | {"dotprod"}
-    for_bytes = Microkernel("uint8", heights=(8, 8, 7, 6))
+    for_bytes = Microkernel("uint8", tile_rows=(8, 8, 7, 6))
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
         signed = codes.view("int8") ^ -128
@@ -241,7 +248,7 @@ class NeonI8mm(NeonDot):
 
     name = "neon-i8mm"
     required = NeonDot.required | {"i8mm"}
-    for_bytes = I8mmBytes("uint8", heights=(8, 8, 8, 6))
+    for_bytes = I8mmBytes("uint8", tile_rows=(8, 8, 8, 6))
     code_offset = 0
 
     def dot_bytes(self, total: Value, codes: Value, weights: Value) -> Value:
@@ -253,5 +260,5 @@ def _x86(name: str, dtype: str, *operands: Value) -> Value:
     return intrinsic(f"llvm.x86.avx512.{name}", int(name[-3:]), dtype, operands)
 
 
-# Best first.
+# Best first: the target "cpu" is the first whose required features the processor has.
 INSTRUCTION_SETS: tuple[type[Isa], ...] = (Avx512Vnni, AvxVnni, Avx2, NeonI8mm, NeonDot, Neon, Isa)

@@ -23,8 +23,8 @@ class Kernel(kernel.Kernel):
         super().__init__(node, constants)
 
     @staticmethod
-    def suits(anchor: Node, isa: Isa) -> bool:
-        """Whether to run a node that it supports, on this instruction set, or to leave it."""
+    def is_preferred(anchor: Node, isa: Isa) -> bool:
+        """False leaves a node that it supports to a later kernel, on this instruction set."""
         return True
 
     @property

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from relayq.kernels.cpu.isa import Isa
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     """The weights that a microkernel is to pack."""
 
     panels: Array  # as `pack_panels` gives them
@@ -101,8 +101,10 @@ class Microkernel:
     """Each word of a row is repeated in every lane, and meets a word of each column."""
 
     dtype: str  # of the inputs
-    heights: tuple[int, ...]  # the rows that the registers hold, for 1, 2, ... vectors of columns
-    cost: float = 1  # the vector instructions of one step, for each vector of sums
+    tile_rows: tuple[int, ...]  # that the registers hold, for 1, 2, ... vectors of columns
+    # The vector instructions of one step, for each vector of sums. Only Winograd reads it: a 3x3
+    # convolution takes that method where the cost for int16 is low enough beside that for bytes.
+    cost: float = 1
 
     records: ClassVar[tuple[type[Any], ...]] = ()  # the types of its own launch arguments
     spans_panels: ClassVar[bool] = True  # whether it finds all its weights by `Tile.places`
@@ -111,13 +113,13 @@ class Microkernel:
     def sums(self) -> str:
         return "float32" if self.dtype == "float32" else "int32"
 
-    def fitted(self, layer: Layer) -> Microkernel:
+    def fitted(self, layer: LayerWeights) -> Microkernel:
         """This one takes any layer. Another may be quicker for the given one."""
         if self.dtype == "int16" and layer.has_one_row:
-            return NarrowWeights(self.dtype, self.heights, self.cost)
+            return NarrowWeights(self.dtype, self.tile_rows, self.cost)
         return self
 
-    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+    def pack(self, layer: LayerWeights, isa: Isa, constants: ConstantPool) -> Packed:
         return Packed(constants.add(layer.panels))
 
     def step_bytes(self, columns: int) -> int:
@@ -186,7 +188,7 @@ class StagingMicrokernel(Microkernel):
     @property
     def reader(self) -> Microkernel:
         """Of a staged panel."""
-        return Microkernel(self.dtype, self.heights)
+        return Microkernel(self.dtype, self.tile_rows)
 
     def staged_bytes(self, panel_bytes: int) -> int:
         raise NotImplementedError
@@ -203,7 +205,7 @@ class NarrowWeights(Microkernel):
     With one row to a sample, fetching the weights takes longer than multiplying by them.
     """
 
-    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+    def pack(self, layer: LayerWeights, isa: Isa, constants: ConstantPool) -> Packed:
         shorts = np.ascontiguousarray(layer.panels).view(np.int16)  # whose sums start at 0
         return Packed(constants.add(shorts.astype(np.int8).view(np.int32)))
 

@@ -12,7 +12,7 @@ import numpy as np
 from relayq.kernels.common.values import Value
 from relayq.kernels.cpu.builder import DOT_BYTES, Variable, intrinsic
 from relayq.kernels.cpu.indirection import Run
-from relayq.kernels.cpu.microkernel import Layer, Microkernel, Packed, Tile
+from relayq.kernels.cpu.microkernel import LayerWeights, Microkernel, Packed, Tile
 from relayq.runtime.views import ConstantPool
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class BytePairs(Microkernel):
     A vector of weights has the first pairs of its four columns, and then their second pairs.
     """
 
-    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+    def pack(self, layer: LayerWeights, isa: Isa, constants: ConstantPool) -> Packed:
         panels = layer.panels.copy(order="C")
         count, steps, width = panels[:, 1:].shape
         pairs = panels.view(np.int8)[:, 1:].reshape(count, steps, width // _LANES, _LANES, 2, 2)
@@ -67,8 +67,8 @@ def widened_pairs(shorts: Value) -> Value:
 class I8mmBytes(Microkernel):
     """Takes the dot product where a tap is not made of whole blocks."""
 
-    def fitted(self, layer: Layer) -> Microkernel:
-        return self if layer.tap_bytes % _BLOCK_BYTES else ByteBlocks(self.dtype, self.heights)
+    def fitted(self, layer: LayerWeights) -> Microkernel:
+        return self if layer.tap_bytes % _BLOCK_BYTES else ByteBlocks(self.dtype, self.tile_rows)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ByteBlocks(Microkernel):
 
     spans_panels = False
 
-    def pack(self, layer: Layer, isa: Isa, constants: ConstantPool) -> Packed:
+    def pack(self, layer: LayerWeights, isa: Isa, constants: ConstantPool) -> Packed:
         panels = layer.panels.copy(order="C")
         count, steps, width = panels[:, 1:].shape
         blocks = panels[:, 1:].reshape(count, steps // 2, 2, width).swapaxes(2, 3)

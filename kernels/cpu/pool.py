@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from relayq import ops
-from relayq.ir import Node
+from relayq.ir import Node, Op
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, Word
@@ -20,7 +20,7 @@ from relayq.kernels.cpu.builder import Builder, Index, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.reducers import Reducer
+from relayq.kernels.cpu.reducers import Kind, Reducer
 from relayq.kernels.cpu.vector_loops import UNROLL, vector_loop
 from relayq.ops import qnn
 from relayq.ops.windows import window_axes
@@ -131,14 +131,18 @@ def _taps(v: Builder, first: Value, reaches: Sequence[_Reach]) -> Iterator[Value
         yield from _taps(v, first + tap * reaches[0].step, reaches[1:])
 
 
+_KINDS: dict[Op, Kind] = {ops.max_pool: "max", ops.avg_pool: "mean", qnn.avg_pool: "mean"}
+
+
 class Pool(Kernel):
-    ops = (ops.max_pool, ops.avg_pool, qnn.avg_pool)
+    ops = tuple(_KINDS)
     code: PoolCode
 
     @staticmethod
     def supports(anchor: Node) -> bool:
         sums_fit = math.prod(anchor.attrs["window"]) * 255 < 2**31
-        return Reducer.supports(anchor) and anchor.attrs["channels_last"] and sums_fit
+        has_types = Reducer.supports(_KINDS[anchor.op], anchor)
+        return has_types and anchor.attrs["channels_last"] and sums_fit
 
     def prepare(self) -> None:
         dilations = tuple(axis.dilation for axis in window_axes(**self.anchor.attrs))
@@ -146,9 +150,10 @@ class Pool(Kernel):
         vectors = channels // self.isa.lanes if isinstance(channels, int) else UNROLL
         # One vector alone would wait for each tap in turn.
         unroll = min(range(UNROLL, 1, -1), key=lambda n: vectors // n + vectors % n)
-        self.code = PoolCode(Reducer.of(self.anchor), dilations, unroll, self.epilogue)
+        reducer = Reducer(_KINDS[self.anchor.op], self.anchor.inputs[0].dtype)
+        self.code = PoolCode(reducer, dilations, unroll, self.epilogue)
 
-    def walks(self, view: View) -> bool:
+    def allows_outer_axes(self, view: View) -> bool:
         return pixels_are_rows(view)
 
     def launches(self, call: Call) -> Iterator[Launch]:

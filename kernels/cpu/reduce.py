@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from relayq import ops
-from relayq.ir import Node
+from relayq.ir import Node, Op
 from relayq.kernels.common.epilogue import Epilogue
 from relayq.kernels.common.kernel import Call, Launch, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
@@ -17,7 +17,7 @@ from relayq.kernels.cpu.builder import Builder, Variable
 from relayq.kernels.cpu.epilogue import Writer
 from relayq.kernels.cpu.grid import Grid, cycles
 from relayq.kernels.cpu.kernel import Kernel
-from relayq.kernels.cpu.reducers import Reducer
+from relayq.kernels.cpu.reducers import Kind, Reducer
 from relayq.kernels.cpu.vector_loops import UNROLL, load_vectors, reduce_row, vector_loop
 from relayq.ops import qnn
 from relayq.ops.reductions import are_neighbours
@@ -91,18 +91,29 @@ class ReduceCode:
         return total.value
 
 
+_KINDS: dict[Op, Kind] = {
+    ops.reduce_sum: "sum",
+    ops.reduce_prod: "prod",
+    ops.reduce_max: "max",
+    ops.reduce_min: "min",
+    ops.mean: "mean",
+    qnn.mean: "mean",
+}
+
+
 class Reduce(Kernel):
-    ops = (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.mean, qnn.mean)
+    ops = tuple(_KINDS)
     code: ReduceCode
 
     @staticmethod
     def supports(anchor: Node) -> bool:
-        return Reducer.supports(anchor) and are_neighbours(anchor.attrs["axes"])
+        return Reducer.supports(_KINDS[anchor.op], anchor) and are_neighbours(anchor.attrs["axes"])
 
     def prepare(self) -> None:
         axes = self.anchor.attrs["axes"]
         self._span = slice(min(axes), max(axes) + 1)
-        self.code = ReduceCode(Reducer.of(self.anchor), self.column_axis in axes, self.epilogue)
+        reducer = Reducer(_KINDS[self.anchor.op], self.anchor.inputs[0].dtype)
+        self.code = ReduceCode(reducer, self.column_axis in axes, self.epilogue)
 
     def reads(self, position: int, view: View) -> bool:
         runs, _ = merge_axes(view.shape[self._span], [view.strides[self._span]])

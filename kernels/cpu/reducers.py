@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from relayq import ops
-from relayq.ir import Node, Op
+from relayq.ir import Node
 from relayq.kernels.common.values import Value, constant
 from relayq.kernels.cpu.builder import Builder
 from relayq.kernels.cpu.vector_math import VectorMath
@@ -14,14 +13,6 @@ from relayq.ops import qnn
 from relayq.ops.reductions import highest, lowest
 
 Kind = Literal["max", "min", "sum", "mean", "prod"]
-_KINDS: dict[Op, Kind] = {
-    ops.reduce_max: "max",
-    ops.max_pool: "max",
-    ops.reduce_min: "min",
-    ops.reduce_sum: "sum",
-    ops.reduce_prod: "prod",
-    **dict.fromkeys((ops.mean, ops.avg_pool, qnn.mean, qnn.avg_pool), "mean"),
-}
 
 
 @dataclass(frozen=True)
@@ -30,12 +21,8 @@ class Reducer:
     dtype: str  # of the values
 
     @staticmethod
-    def of(node: Node) -> Reducer:
-        return Reducer(_KINDS[node.op], node.inputs[0].dtype)
-
-    @staticmethod
-    def supports(node: Node) -> bool:
-        if _KINDS[node.op] == "mean":
+    def supports(kind: Kind, node: Node) -> bool:
+        if kind == "mean":
             types = (node.inputs[0].dtype, node.dtype)
             return types in (("float32",) * 2, ("float64",) * 2, ("uint8", "int32"))
         return node.dtype != "float16"

@@ -65,7 +65,7 @@ def _outputs(m: Sequence[Value]) -> list[Value]:
     return [m[0] + a + c, b + (e << 1), a + (c << 2), b + (e << 3) + (m[5] << 1)]
 
 
-class Layer(NamedTuple):
+class LayerArguments(NamedTuple):
     """A grid's rows count the patches of all images, and its columns count panels."""
 
     image: Strided  # its rows are the pixels along a line
@@ -101,7 +101,7 @@ class _Winograd:
         self.v = v
         self.code = code
         self.piece = v.arguments(Grid).piece(v)
-        self.layer = v.arguments(Layer)
+        self.layer = v.arguments(LayerArguments)
         self.out = Writer(v, code.epilogue)
         self.columns = code.vectors * v.isa.lanes
         self.point_bytes, self.sum_bytes = self.layer.channels * SHORT, self.columns * DOT_BYTES
@@ -214,7 +214,7 @@ class Winograd(Kernel):
         return has_fixed_weights(anchor) and anchor.inputs[0].dtype == "uint8" and is_plain and fits
 
     @staticmethod
-    def suits(anchor: Node, isa: Isa) -> bool:
+    def is_preferred(anchor: Node, isa: Isa) -> bool:
         weights = anchor.inputs[1].value
         channels = weights.shape[1]
         if channels % 2 or channels < 2 * isa.lanes or not _is_faster(anchor, isa):
@@ -250,7 +250,7 @@ class Winograd(Kernel):
         grid = self._divide(product((batch, down, across)), panels, call.threads)
         room = rounded_up(grid.rows.share, self.code.height)
         slots = call.threads * room * POINTS
-        layer = Layer(
+        layer = LayerArguments(
             Strided.of(image.address, image.strides[:3]),
             height,
             width,

@@ -286,9 +286,9 @@ class Attention(Kernel):
         self._no_mask = self.constants.add(np.zeros((), np.float32))
 
     def reads(self, position: int, view: View) -> bool:
-        return position >= 3 or (view.is_contiguous() and self.walks(view))
+        return position >= 3 or (view.is_contiguous() and self.allows_outer_axes(view))
 
-    def walks(self, view: View) -> bool:
+    def allows_outer_axes(self, view: View) -> bool:
         return is_aligned(view, self._pack * view.itemsize)
 
     def launches(self, call: Call) -> Iterator[Launch]:

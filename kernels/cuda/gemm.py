@@ -54,7 +54,7 @@ class Reading(enum.Enum):
     PHASE = "phase"  # windows, for some of the result's pixels
 
 
-class Layer(NamedTuple):
+class Arguments(NamedTuple):
     items: Items
     steps: Word
     weights: Pointer
@@ -72,36 +72,36 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerCode(Code):
-    Record = Layer
+    Record = Arguments
     engine: Engine
     reading: Reading
 
-    def row(self, m: Machine, a: Layer, place: Place, group: Values) -> Window:
+    def row(self, m: Machine, a: Arguments, place: Place, group: Values) -> Window:
         if self.reading is Reading.ROWS:
             return Window(place.row_of(a.windows.image), place.row)
         window = a.windows.window(m, place)
         return window._replace(address=window.address + group * a.tap_bytes.size)
 
-    def look_up(self, m: Machine, a: Layer, row: Window, at: Values) -> Values:
+    def look_up(self, m: Machine, a: Arguments, row: Window, at: Values) -> Values:
         """What `byte` needs from memory, which a kernel may ask for well ahead."""
         if self.reading is Reading.ROWS:
             return m.constant(0, "int32")
         tap, _ = a.tap_bytes.divide(at)
         return a.windows.look_up(m, row, m.minimum(tap, small(a.windows.taps)))
 
-    def byte(self, m: Machine, a: Layer, row: Window, at: Values, entry: Values) -> Values:
+    def byte(self, m: Machine, a: Arguments, row: Window, at: Values, entry: Values) -> Values:
         """Whether a byte of a row's depth is not padding, and if so its address."""
         if self.reading is Reading.ROWS:
             return at < a.tap_bytes.size, row.address + at
         inside, pixel = a.windows.follow(m, row, entry)
         return inside, pixel + a.tap_bytes.divide(at)[1]
 
-    def start_of(self, m: Machine, a: Layer, column: Values) -> Values:
+    def start_of(self, m: Machine, a: Arguments, column: Values) -> Values:
         if self.engine is Engine.FMA:
             return m.constant(0, "float32", self.width)
         return load_columns(m, a.starts, column, "int32", self.width)
 
-    def in_result(self, m: Machine, a: Layer, place: Place) -> Place:
+    def in_result(self, m: Machine, a: Arguments, place: Place) -> Place:
         return a.windows.in_result(m, place) if self.reading is Reading.PHASE else place
 
 
@@ -109,10 +109,10 @@ class LayerCode(Code):
 class NarrowCode(LayerCode, FoldCode):
     """For groups with too few columns to fill a tile. A step is one word."""
 
-    def start(self, m: Machine, a: Layer, place: Place) -> Values:
+    def start(self, m: Machine, a: Arguments, place: Place) -> Values:
         return self.start_of(m, a, place.column)
 
-    def add(self, m: Machine, a: Layer, place: Place, total: Values, step: Values) -> Values:
+    def add(self, m: Machine, a: Arguments, place: Place, total: Values, step: Values) -> Values:
         dtype, (group, _) = self.engine.dtype, a.group_columns.divide(place.column)
         row, at = self.row(m, a, place, group), step * WORD
         address = m.where(*self.byte(m, a, row, at, self.look_up(m, a, row, at)), a.windows.padding)
@@ -120,5 +120,5 @@ class NarrowCode(LayerCode, FoldCode):
         weights = load_columns(m, a.weights, column, dtype, self.width)
         return self.engine.add_product(m, weights, m.load(address, dtype), total)
 
-    def close(self, m: Machine, a: Layer, place: Place, total: Values) -> None:
+    def close(self, m: Machine, a: Arguments, place: Place, total: Values) -> None:
         write(m, self, a.results, self.in_result(m, a, place), total)

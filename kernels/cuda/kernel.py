@@ -203,7 +203,7 @@ class Kernel(kernel.Kernel):
     def reads(self, position: int, view: View) -> bool:
         return view.is_contiguous() and is_aligned(view, self.code.width * view.itemsize)
 
-    def walks(self, view: View) -> bool:
+    def allows_outer_axes(self, view: View) -> bool:
         view = with_columns(view, self.column_axis)
         return view.strides[-1] == 0 or is_aligned(view, self.code.width * view.itemsize)
 

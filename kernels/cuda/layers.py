@@ -13,11 +13,11 @@ import numpy as np
 
 from relayq import ops
 from relayq.ir import Array, Node, Shape, dims, fixed
-from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_pointwise, launch
+from relayq.kernels.common.kernel import Call, Launch, has_fixed_weights, is_dense_on_pixels, launch
 from relayq.kernels.common.strided import Strided, Word, arrange
 from relayq.kernels.common.windows import Slide, phase_slide, pixels_are_rows, taps_of
 from relayq.kernels.cuda.epilogue import load_columns, write
-from relayq.kernels.cuda.gemm import WORD, Engine, Layer, NarrowCode, Reading
+from relayq.kernels.cuda.gemm import WORD, Arguments, Engine, NarrowCode, Reading
 from relayq.kernels.cuda.kernel import (
     CHUNK,
     Divisor,
@@ -157,8 +157,8 @@ class _Layer(Kernel):
         packed: Packed,
         windows: Windows,
         results: Results,
-    ) -> Layer:
-        return Layer(
+    ) -> Arguments:
+        return Arguments(
             items,
             steps,
             packed.weights.address,
@@ -189,7 +189,9 @@ class Dense(_Layer):
 
     @staticmethod
     def supports(anchor: Node) -> bool:
-        return has_fixed_weights(anchor) and (anchor.inputs[1].rank == 2 or is_pointwise(anchor))
+        return has_fixed_weights(anchor) and (
+            anchor.inputs[1].rank == 2 or is_dense_on_pixels(anchor)
+        )
 
     def launches(self, call: Call) -> Iterator[Launch]:
         data = yield from self._image(call)
@@ -207,8 +209,8 @@ class Conv(_Layer):
     def supports(anchor: Node) -> bool:
         return has_fixed_weights(anchor) and anchor.attrs["channels_last"]
 
-    def walks(self, view: View) -> bool:
-        return pixels_are_rows(view) and super().walks(view)
+    def allows_outer_axes(self, view: View) -> bool:
+        return pixels_are_rows(view) and super().allows_outer_axes(view)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         image = yield from self._image(call)

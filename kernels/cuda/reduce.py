@@ -181,8 +181,8 @@ class DepthwiseCode(FoldCode):
 
 
 class _SlidingKernel(Kernel):
-    def walks(self, view: View) -> bool:
-        return pixels_are_rows(view) and super().walks(view)
+    def allows_outer_axes(self, view: View) -> bool:
+        return pixels_are_rows(view) and super().allows_outer_axes(view)
 
     def _launch(self, call: Call, attrs: Any, table: Pointer) -> Launch:
         (image,), (batch, *space, channels) = call.inputs, call.results[0].shape

@@ -17,7 +17,7 @@ import numpy as np
 
 from relayq.ir import Array
 from relayq.kernels.cuda import epilogue
-from relayq.kernels.cuda.gemm import WORD, Engine, Layer, LayerCode
+from relayq.kernels.cuda.gemm import WORD, Arguments, Engine, LayerCode
 from relayq.kernels.cuda.kernel import CHUNK, PACK, WARP, Machine, Values
 from relayq.kernels.cuda.tiling import PANEL, SLICE, Tiling
 from relayq.kernels.cuda.windows import Window
@@ -82,7 +82,7 @@ class TileCode(LayerCode):
         )
         stride = self._rows_in_pass * self._rows_in_flight
 
-        def kernel(a: Layer) -> None:
+        def kernel(a: Arguments) -> None:
             tile = locate(a)
             state = begin(a, tile)
             for step in range(a.steps):
@@ -147,7 +147,7 @@ class TileCode(LayerCode):
 
     # Filling the buffers
 
-    def locate(self, m: Machine, a: Layer) -> Tile:
+    def locate(self, m: Machine, a: Arguments) -> Tile:
         t = self.tiling
         row_tile, column_tile = a.column_tiles.divide(m.block())
         group, within = a.group_tiles.divide(column_tile)
@@ -158,7 +158,7 @@ class TileCode(LayerCode):
         weights = a.weights + panel * a.panel_bytes
         return Tile(first_row, within * t.columns, group, weights, fetched)
 
-    def begin(self, m: Machine, a: Layer, tile: Tile) -> list[Values]:
+    def begin(self, m: Machine, a: Arguments, tile: Tile) -> list[Values]:
         """Gives the sums, the entries of the next rows to fetch, and the next buffer to fill."""
         t, ahead = self.tiling, range(self.tiling.buffers - 1)
         for step in ahead:
@@ -171,7 +171,7 @@ class TileCode(LayerCode):
         sums = [m.constant(0, self.engine.dtype, PACK)] * (t.warp_rows * t.warp_columns // 128)
         return [sums, entries[-1], m.constant_index(len(ahead) * self._buffer_bytes)]
 
-    def advance(self, m: Machine, a: Layer, tile: Tile, state: Values, step: Values) -> Values:
+    def advance(self, m: Machine, a: Arguments, tile: Tile, state: Values, step: Values) -> Values:
         t, (sums, entries, free) = self.tiling, state
         full = m.where(free < (t.buffers - 1) * self._buffer_bytes, free + self._buffer_bytes, 0)
         later, seat = step + (t.buffers - 1), self._seat(m)
@@ -193,11 +193,11 @@ class TileCode(LayerCode):
         at = step * self.tiling.step_bytes + m.thread() * CHUNK % self.tiling.step_bytes
         return itertools.product(tile.fetched, [at + part for part in range(0, CHUNK, self.unit)])
 
-    def _entries(self, m: Machine, a: Layer, tile: Tile, step: Values) -> list[Values]:
+    def _entries(self, m: Machine, a: Arguments, tile: Tile, step: Values) -> list[Values]:
         return [self.look_up(m, a, *unit) for unit in self._units(m, tile, step)]
 
     def _fetch_rows(
-        self, m: Machine, a: Layer, tile: Tile, step: Values, buffer: Values, entries: Values
+        self, m: Machine, a: Arguments, tile: Tile, step: Values, buffer: Values, entries: Values
     ) -> None:
         """Padding is written, not copied: every block would wait for the same line of the cache."""
         chunks, own = self.tiling.step_bytes // CHUNK, m.thread()
@@ -215,7 +215,7 @@ class TileCode(LayerCode):
         m.end_batch()
 
     def _fetch_weights(
-        self, m: Machine, a: Layer, tile: Tile, step: Values, buffer: Values
+        self, m: Machine, a: Arguments, tile: Tile, step: Values, buffer: Values
     ) -> None:
         run, own = self.tiling.slices * BLOCK_BYTES, m.thread() * CHUNK
         target = m.shared_memory() + buffer + self._rows_bytes + own
@@ -268,7 +268,7 @@ class TileCode(LayerCode):
 
     # The epilogue, in which a thread keeps to the same columns
 
-    def _note_addresses(self, m: Machine, a: Layer, tile: Tile) -> None:
+    def _note_addresses(self, m: Machine, a: Arguments, tile: Tile) -> None:
         for first in range(0, self.tiling.rows, self.threads):
             row = first + m.thread()
             place = self.in_result(m, a, _place(m, a, tile.first_row + row))
@@ -294,7 +294,7 @@ class TileCode(LayerCode):
         run, own = PANEL // self.width, m.thread()
         return own // (2 * run) % (self.tiling.columns // PANEL) * PANEL + own % run * self.width
 
-    def reach(self, m: Machine, a: Layer, tile: Tile) -> list[Values]:
+    def reach(self, m: Machine, a: Arguments, tile: Tile) -> list[Values]:
         """The thread's first row, the end of its rows, and its column in the result."""
         own, column = m.thread(), tile.first_column + self._own_columns(m)
         first = own // (PANEL // self.width) % 2 + own * self.width // (2 * self.tiling.columns) * 2
@@ -302,7 +302,7 @@ class TileCode(LayerCode):
         end = m.where(exists, m.minimum(a.items.total - tile.first_row, self.tiling.rows), 0)
         return [first, end, tile.group * a.group_columns.size + m.where(exists, column, 0)]
 
-    def read_columns(self, m: Machine, a: Layer, column: Values) -> list[Values]:
+    def read_columns(self, m: Machine, a: Arguments, column: Values) -> list[Values]:
         """The start of the sums, and the operands that are the same in every row."""
         pairs = zip(self.epilogue.operands, a.results[1:], strict=True)
         steady = [(operand, view.address) for operand, view in pairs if not operand.per_row]
@@ -331,7 +331,7 @@ class TileCode(LayerCode):
         return functools.reduce(operator.add, parts)
 
 
-def _place(m: Machine, a: Layer, row: Values) -> Values:
+def _place(m: Machine, a: Arguments, row: Values) -> Values:
     return a.items.place_in_row(m.minimum(row, a.items.total - 1), 0)
 
 

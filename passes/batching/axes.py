@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from relayq import ops
 from relayq.ir import Fusion, Node, TensorType
-from relayq.ops import dynamic, indexing, qnn, recurrent
-
-WINDOWS = (ops.conv, ops.conv_transpose, ops.max_pool, ops.avg_pool)
-_ALONG_LAST_AXIS = (ops.dense, ops.layer_norm, ops.rms_norm, ops.hadamard, qnn.quantize_rows)
-_ALONG_AXES = (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.mean)
-_ALONG_AXIS = (
-    ops.softmax, ops.log_softmax, ops.batch_norm, indexing.top_k, indexing.argmax, indexing.argmin,
-    indexing.cumsum, indexing.cumprod,
-)  # fmt: skip
+from relayq.ops import dynamic, indexing, recurrent
 
 
 def result_types(node: Node) -> tuple[TensorType, ...]:
@@ -22,9 +14,9 @@ def result_types(node: Node) -> tuple[TensorType, ...]:
 def follow(node: Node, operand: int, axis: int) -> int | None:
     """The axis of the first result whose slices each come from one slice of the operand's.
 
-    None where the operator works along the axis, or is not known here. A reshape is not.
+    None where the operator works along the axis, or does not say. A reshape does not.
     """
-    op, attrs = node.op.extends or node.op, node.attrs
+    op, attrs = node.op, node.attrs
     rank = node.inputs[operand].rank
     last, aligned = rank - 1, axis + result_types(node)[0].rank - rank
     if op.fusion is Fusion.ELEMENTWISE or op is ops.broadcast_to:
@@ -38,7 +30,7 @@ def follow(node: Node, operand: int, axis: int) -> int | None:
     if op is ops.take:
         along: int = attrs["axis"]
         return along + axis if operand else None if axis == along else (axis, aligned)[axis > along]
-    if op in recurrent.CELLS:
+    if (op.extends or op) in recurrent.CELLS:
         is_state = operand > 2 and rank == 2
         return 1 if (operand, axis) in ((0, 1), (2, 0)) or (is_state and axis == 0) else None
     if op in (ops.concatenate, indexing.scatter):
@@ -51,19 +43,13 @@ def follow(node: Node, operand: int, axis: int) -> int | None:
 
 def _keeps(node: Node, axis: int) -> bool:
     """For operators whose first operand is their only data, and has the rank of their result."""
-    op, attrs, x = node.op.extends or node.op, node.attrs, node.inputs[0]
+    op, attrs, x = node.op, node.attrs, node.inputs[0]
     if op is ops.strided_slice:
         starts = (attrs["begin"][axis], attrs["steps"][axis]) == (0, 1)
         return starts and node.shape[axis] == x.shape[axis]
     if op is ops.pad:
         return bool(attrs["pad_width"][axis] == (0, 0))
-    return (
-        op is dynamic.after
-        or (op in WINDOWS and axis == 0)
-        or (op in _ALONG_LAST_AXIS and axis != x.rank - 1)
-        or (op in _ALONG_AXES and axis not in attrs["axes"])
-        or (op in _ALONG_AXIS and axis != attrs["axis"])
-    )
+    return op is dynamic.after or bool(op.keeps_apart and op.keeps_apart(node, axis))
 
 
 def in_result(node: Node, index: int, axis: int) -> int:

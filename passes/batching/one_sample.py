@@ -12,7 +12,8 @@ from typing import TypeAlias
 from relayq import ops
 from relayq.ir import VAR, Node, dims
 from relayq.ops import detection, dynamic, indexing, recurrent
-from relayq.passes.batching.axes import WINDOWS, follow, in_result, result_types
+from relayq.ops.windows import keeps_samples
+from relayq.passes.batching.axes import follow, in_result, result_types
 from relayq.passes.batching.tracing import Mixed, State, Tracer, everywhere, first_mixed
 
 # The axes of size 1 that may be the one: a reshape does not say which. Empty once it is dropped.
@@ -70,7 +71,7 @@ def _has_one_step(node: Node, held: dict[int, Candidates]) -> bool:
         return bool(x.shape[node.attrs["axis"]] == 1)
     if op is ops.take:  # by a loop's counter
         return node.attrs["axis"] in held.get(0, ()) and node.inputs[1].op is VAR and 1 not in held
-    if op in WINDOWS:
+    if node.op.keeps_apart is keeps_samples:
         first = 1 if node.attrs["channels_last"] else 2
         padded = (first + n for n, pair in enumerate(node.attrs["padding"]) if any(pair))
         return not held.get(0, _DROPPED).isdisjoint(padded)

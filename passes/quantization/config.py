@@ -112,10 +112,15 @@ class QConfig:
     def strictly_integer(self) -> bool:
         """Whether the options ask for a model with no float arithmetic that it can do without."""
         partitioned = self.partition_conversions != "disabled"
-        return self.power2_weights or self.power2_activations or partitioned or self.for_core
+        return (
+            self.power2_weights
+            or self.power2_activations
+            or partitioned
+            or self.for_microcontroller
+        )
 
     @property
-    def for_core(self) -> bool:
+    def for_microcontroller(self) -> bool:
         """Whether the target is a microcontroller, which is quick with bytes alone."""
         return self.target in CORES
 
@@ -127,7 +132,7 @@ class QConfig:
     @property
     def is_integral(self) -> bool:
         """Whether no search may leave a layer or a tensor in float."""
-        return self.partition_conversions == "fully_integral" or self.for_core
+        return self.partition_conversions == "fully_integral" or self.for_microcontroller
 
     @property
     def adaptive(self) -> bool:
@@ -155,6 +160,10 @@ class QConfig:
     def byte_bits(self) -> int:
         """Of an activation that is stored as uint8."""
         return min(self.nbit_input, 8)
+
+    def narrowed(self, bits: int) -> QConfig:
+        """The options for an activation of uint8 that may have no more than `bits`."""
+        return dataclasses.replace(self, nbit_input=bits) if bits < self.byte_bits else self
 
 
 _DEFAULTS = QConfig()

@@ -31,6 +31,10 @@ class QParams(NamedTuple):
         low, high = ((code - self.zero_point) * self.scale for code in self.bounds)
         return low, high
 
+    @property
+    def bits(self) -> int:
+        return (self.bounds[1] - self.bounds[0]).bit_length()
+
     def encode(self, values: Any) -> Array:
         """The nearest codes. NaN counts as 0, as in `qnn.quantize`."""
         steps = np.nan_to_num(np.asarray(values, np.float64) / self.scale)

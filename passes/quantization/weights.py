@@ -10,7 +10,6 @@ from relayq import ops
 from relayq.ir import Array, Node
 from relayq.ops import int4
 from relayq.ops.bounds import INT32_MAX
-from relayq.ops.formats import code_range
 from relayq.ops.int4 import Groups
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.scales import scale_for
@@ -110,7 +109,7 @@ def _parts(values: Array) -> list[slice]:
     return [slice(start, start + count) for start in range(0, len(values), count)]
 
 
-def largest_wide_code(layer: Node, config: QConfig) -> int:
+def largest_wide_code(layer: Node, config: QConfig, bits: int) -> int:
     """One less than a power of two, at which a layer's sums with int16 still fit int32."""
     values = layer.inputs[1].value
     scale = fitted(values, layer, config).scale.ravel()
@@ -118,4 +117,4 @@ def largest_wide_code(layer: Node, config: QConfig) -> int:
     sums = np.concatenate([part.sum(1, np.float64) for part in parts])
     # Rounding, with error feedback or not, adds less than 1 to a code on average.
     reach = (sums / scale).max() + values[0].size
-    return min(2 ** max(int(np.log2(INT32_MAX / reach)), 1) - 1, code_range("int16")[1])
+    return (1 << min(max(int(np.log2(INT32_MAX / reach)), 1), bits - 1)) - 1

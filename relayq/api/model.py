@@ -169,8 +169,8 @@ def build(
 
     Args:
         params: The weights of a float module.
-        target: `"cpu"` is the best that this processor has of `"cpu:avx512vnni"`, `"cpu:avxvnni"`,
-            `"cpu:avx2"`, `"cpu:neon-i8mm"`, `"cpu:neon-dot"`, `"cpu:neon"` and `"cpu:generic"`.
+        target: `"cpu"` is the best instruction set that this processor has. `"cpu:avx2"` and the
+            like name one, and `"cpu:generic"` runs anywhere.
             `"cuda"` is an NVIDIA GPU, and `"reference"` the NumPy interpreter.
         threads: The most that one call uses, from 1 to 256. By default, every core that the
             process's affinity and its container's quota allow.

@@ -60,7 +60,7 @@ def compile_linked(
     return ObjectCode(image, sum(section.size() for section in sections if section.is_text()))
 
 
-def compile_for_core(text: str, triple: str, features: Sequence[str]) -> ObjectCode:
+def compile_for_microcontroller(text: str, triple: str, features: Sequence[str]) -> ObjectCode:
     """For a microcontroller, whose code lies at a fixed address."""
     machine = _machine(triple, features, "static")
     module = _optimize(llvm.parse_assembly(text), machine)

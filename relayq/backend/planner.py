@@ -246,9 +246,9 @@ class Planner:
                 view = view if view.is_contiguous() else self.dense_copy(x, view)
                 results.append(view.laid_out(shape, (0,) * len(shape)))
                 continue
-            if not kernel.takes(operand, view.broadcast_to(shape)):
+            if not kernel.reads_operand(operand, view.broadcast_to(shape)):
                 dense = self.allocate(view.shape, x.dtype).broadcast_to(shape)
-                is_enough = kernel.takes(operand, dense)
+                is_enough = kernel.reads_operand(operand, dense)
                 view = self.dense_copy(x, view if is_enough else view.broadcast_to(shape))
             results.append(view.broadcast_to(shape))
 

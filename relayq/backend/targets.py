@@ -3,7 +3,7 @@
 from relayq.backend.runnable import CUDA, REFERENCE
 from relayq.errors import Error, suggest
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
-from relayq.runtime.features import host_features
+from relayq.runtime.features import DETECTABLE, host_features
 
 TARGETS = ("cpu", *(f"cpu:{isa.name}" for isa in INSTRUCTION_SETS), CUDA, REFERENCE)
 
@@ -18,6 +18,11 @@ def instruction_set(target: str) -> Isa:
         if target in ("cpu", f"cpu:{kind.name}") and kind.required <= features:
             return kind(tuple(sorted(kind.required | kind.optional & features)))
     missing = next(k.required - features for k in INSTRUCTION_SETS if target == f"cpu:{k.name}")
+    if unknown := missing - DETECTABLE:
+        raise Error(
+            f"the target {target!r} needs {', '.join(sorted(unknown))}, which relayq cannot "
+            "detect; add it to CPUID_BITS or ARM_FEATURES in relayq/runtime/features.py"
+        )
     raise Error(
         f"the target {target!r} needs {', '.join(sorted(missing))}, which this processor lacks; "
         "use target='cpu'"

@@ -74,6 +74,9 @@ class Op:
     permute: Callable[[Node, Permutation], Attrs | None] | None = None
     # How many leading inputs `permute` counts as data; None for all.
     data_inputs: int | None = None
+    # Whether each slice of the result along an axis depends only on that slice of the first input.
+    # None is always safe: a batch that passes through the operator then runs whole, not in parts.
+    keeps_apart: Callable[[Node, int], bool] | None = None
     macs: Callable[[Node], Dim] | None = None
     # Relay's name for a node, where it differs from the operator's: `nn.conv2d` for `nn.conv`.
     relay_name: Callable[[Node], str] | None = None

@@ -1,4 +1,7 @@
-"""One record for each operator, by family, and the interpreter that runs them."""
+"""One record for each operator, by family, and the interpreter that runs them.
+
+An operator exists once its file is imported here. A short name, such as `ops.conv`, is optional.
+"""
 
 from relayq.ops import (
     blocks,

@@ -15,6 +15,13 @@ from relayq.ops.movement import Padding
 from relayq.ops.windows import Ints
 
 
+def is_1x1(conv: Node) -> bool:
+    """Whether a convolution multiplies each pixel by one matrix, as a dense layer does each row."""
+    attrs = conv.attrs
+    ones = (*conv.inputs[1].shape[2:], *attrs["strides"], attrs["groups"])
+    return all(size == 1 for size in ones) and all(pair == (0, 0) for pair in attrs["padding"])
+
+
 def _outputs(x: TensorType, weight: TensorType, channels: Dim, groups: int) -> int:
     require(weight.rank == x.rank, "the data and the weight must have the same rank")
     common_dtype(x, weight)
@@ -102,6 +109,7 @@ conv = Op(
     Fusion.ANCHOR,
     Role.LAYER,
     permute=windows.permute_window,
+    keeps_apart=windows.keeps_samples,
     data_inputs=1,
     macs=_conv_macs,
     relay_name=windows.named_by_rank("nn.conv{}d"),
@@ -113,6 +121,7 @@ conv_transpose = Op(
     Fusion.ANCHOR,
     Role.LAYER,
     permute=windows.permute_window,
+    keeps_apart=windows.keeps_samples,
     data_inputs=1,
     macs=_conv_transpose_macs,
     relay_name=windows.named_by_rank("nn.conv{}d_transpose"),

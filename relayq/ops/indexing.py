@@ -7,7 +7,7 @@ import numpy as np
 
 from relayq.ir import Array, Dim, Op, Shape, TensorType, dims, fixed
 from relayq.ir.types import NUMBERS, common_dtype, require, require_axes, require_dtype
-from relayq.ops.movement import permute_axis
+from relayq.ops.movement import keeps_other_axes, permute_axis
 
 _COMBINE: dict[str, np.ufunc] = {
     "add": np.add,
@@ -100,7 +100,13 @@ def _search(name: str, find: Callable[..., Any]) -> Op:
         require(dims.may_reach(x.shape[axis], 1), "an empty axis has no largest or smallest value")
         return result
 
-    return Op(name, infer, lambda x, *, axis: find(x, axis, keepdims=True), permute=permute_axis)
+    return Op(
+        name,
+        infer,
+        lambda x, *, axis: find(x, axis, keepdims=True),
+        permute=permute_axis,
+        keeps_apart=keeps_other_axes,
+    )
 
 
 def _running(name: str, accumulate: Callable[..., Any]) -> Op:
@@ -109,7 +115,13 @@ def _running(name: str, accumulate: Callable[..., Any]) -> Op:
         require_dtype(x, *NUMBERS)
         return x
 
-    return Op(name, infer, lambda x, *, axis: accumulate(x, axis, x.dtype), permute=permute_axis)
+    return Op(
+        name,
+        infer,
+        lambda x, *, axis: accumulate(x, axis, x.dtype),
+        permute=permute_axis,
+        keeps_apart=keeps_other_axes,
+    )
 
 
 def _nonzero_type(x: TensorType, *, count: Dim) -> TensorType:
@@ -130,7 +142,7 @@ scatter_nd = Op(
     _scatter_nd_type,
     lambda x, indices, updates, *, combine: _write(x, _leading(indices), updates, combine),
 )
-top_k = Op("top_k", _top_k_type, _top_k)
+top_k = Op("top_k", _top_k_type, _top_k, keeps_apart=keeps_other_axes)
 argmax = _search("argmax", np.argmax)
 argmin = _search("argmin", np.argmin)
 cumsum = _running("cumsum", np.cumsum)

@@ -7,6 +7,7 @@ import numpy as np
 
 from relayq.ir import Array, Dim, Fusion, Node, Op, Role, TensorType, dims
 from relayq.ir.types import FLOATS, broadcast_shapes, common_dtype, require, require_dtype
+from relayq.ops.movement import keeps_other_axes
 from relayq.ops.reductions import softmax
 
 
@@ -96,6 +97,7 @@ dense = Op(
     Fusion.ANCHOR,
     Role.LAYER,
     data_inputs=1,
+    keeps_apart=keeps_other_axes,
     macs=_product_macs,
 )
 matmul = Op(

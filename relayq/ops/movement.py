@@ -37,6 +37,12 @@ def permute_axis(node: Node, axes: Permutation) -> Attrs:
     return {"axis": axes.index(node.attrs["axis"])}
 
 
+def keeps_other_axes(node: Node, axis: int) -> bool:
+    """`Op.keeps_apart` for an operator that works along `axes`, `axis`, or else the last axis."""
+    attrs = node.attrs
+    return axis not in attrs.get("axes", (attrs.get("axis", node.inputs[0].rank - 1),))
+
+
 def _permute_attrs(*keys: str) -> Any:
     return lambda node, axes: {key: permuted(node.attrs[key], axes) for key in keys}
 

@@ -67,6 +67,7 @@ max_pool = Op(
     Fusion.ANCHOR,
     Role.SAME_SCALE,
     permute=windows.permute_window,
+    keeps_apart=windows.keeps_samples,
     relay_name=windows.named_by_rank("nn.max_pool{}d"),
 )
 avg_pool = Op(
@@ -76,6 +77,7 @@ avg_pool = Op(
     Fusion.ANCHOR,
     Role.AVERAGE,
     permute=windows.permute_window,
+    keeps_apart=windows.keeps_samples,
     relay_name=windows.named_by_rank("nn.avg_pool{}d"),
     extends=max_pool,
 )

@@ -16,6 +16,7 @@ from relayq.ir.types import broadcast_shapes, require, require_dtype
 from relayq.ops import convolution, linear, pooling, reductions, windows
 from relayq.ops.elementwise import ArrayMath, elementwise
 from relayq.ops.formats import PRECISIONS, code_range
+from relayq.ops.movement import keeps_other_axes
 
 Bounds = tuple[int, int]
 ROUNDINGS = ("UPWARD", "TONEAREST")
@@ -211,7 +212,9 @@ lookup = Op(
     permute=lambda node, axes: {},
     data_inputs=1,
 )
-quantize_rows = Op("qnn.quantize_rows", _quantize_rows_type, _quantize_rows)
+quantize_rows = Op(
+    "qnn.quantize_rows", _quantize_rows_type, _quantize_rows, keeps_apart=keeps_other_axes
+)
 
 conv = _integer_layer("qnn.conv", convolution.conv)
 conv_transpose = _integer_layer("qnn.conv_transpose", convolution.conv_transpose)

@@ -1,5 +1,6 @@
 """Operators that combine the values along some axes: reductions, softmax and norms."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from relayq.ir import Array, Attrs, Fusion, Node, Op, Permutation, Role, TensorType, dims
 from relayq.ir.types import FLOATS, NUMBERS, common_dtype, require, require_axes, require_dtype
-from relayq.ops.movement import permute_axis
+from relayq.ops.movement import keeps_other_axes, permute_axis
 
 Axes = tuple[int, ...]
 
@@ -39,7 +40,15 @@ def _reduction(name: str, reduce: Callable[[Array, Axes], Any], role: Role = Rol
     def evaluate(x: Array, *, axes: Axes) -> Any:
         return np.expand_dims(reduce(x, axes), axes)
 
-    return Op(name, reduced_type, evaluate, Fusion.ANCHOR, role, permute=permute_axes)
+    return Op(
+        name,
+        reduced_type,
+        evaluate,
+        Fusion.ANCHOR,
+        role,
+        permute=permute_axes,
+        keeps_apart=keeps_other_axes,
+    )
 
 
 def _total(x: Array, axes: Axes) -> Any:
@@ -106,8 +115,11 @@ mean = _reduction(
     "mean", lambda x, axes: _total(x, axes) / np.prod([x.shape[a] for a in axes]), Role.AVERAGE
 )
 
-softmax = Op("nn.softmax", _softmax_type, _softmax, Fusion.ANCHOR, permute=permute_axis)
-log_softmax = Op("nn.log_softmax", _softmax_type, _log_softmax, Fusion.ANCHOR, permute=permute_axis)
-layer_norm = Op("nn.layer_norm", _layer_norm_type, _layer_norm, Fusion.ANCHOR)
-rms_norm = Op("nn.rms_norm", _rms_norm_type, _rms_norm, Fusion.ANCHOR)
-batch_norm = Op("nn.batch_norm", _batch_norm_type, _batch_norm)
+_along = functools.partial(Op, keeps_apart=keeps_other_axes)
+softmax = _along("nn.softmax", _softmax_type, _softmax, Fusion.ANCHOR, permute=permute_axis)
+log_softmax = _along(
+    "nn.log_softmax", _softmax_type, _log_softmax, Fusion.ANCHOR, permute=permute_axis
+)
+layer_norm = _along("nn.layer_norm", _layer_norm_type, _layer_norm, Fusion.ANCHOR)
+rms_norm = _along("nn.rms_norm", _rms_norm_type, _rms_norm, Fusion.ANCHOR)
+batch_norm = _along("nn.batch_norm", _batch_norm_type, _batch_norm)

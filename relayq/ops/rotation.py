@@ -6,6 +6,7 @@ import numpy as np
 
 from relayq.ir import Array, Fusion, Op, TensorType
 from relayq.ir.types import require, require_dtype
+from relayq.ops.movement import keeps_other_axes
 
 # Largest first. A block fills one vector or more, and fits the registers.
 SIZES = (64, 32, 16)
@@ -35,4 +36,4 @@ def rotated(x: Array, *, size: int) -> Array:
     return (x.reshape(-1, size) @ matrix(size).T).reshape(x.shape)
 
 
-hadamard = Op("nn.hadamard", _hadamard_type, rotated, Fusion.ANCHOR)
+hadamard = Op("nn.hadamard", _hadamard_type, rotated, Fusion.ANCHOR, keeps_apart=keeps_other_axes)

@@ -86,6 +86,11 @@ def permute_window(node: Node, axes: Permutation) -> Attrs | None:
     return {"channels_last": True} if moves else None
 
 
+def keeps_samples(node: Node, axis: int) -> bool:
+    """`Op.keeps_apart` for an operator that slides a window over each sample."""
+    return axis == 0
+
+
 def named_by_rank(template: str) -> Callable[[Node], str]:
     return lambda node: template.format(node.rank - 2)
 

@@ -55,6 +55,7 @@ ARM_FEATURES = {
     "dotprod": ArmFeature(AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": ArmFeature(AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM", 66),
 }
+DETECTABLE = frozenset({*CPUID_BITS, *ARM_FEATURES, "neon"})
 
 
 @functools.cache

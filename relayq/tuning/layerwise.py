@@ -17,14 +17,14 @@ from relayq.ir import (
     transform,
     variable,
 )
-from relayq.ops.formats import FLOAT32, STATIC_INT16, STATIC_UINT8, Format
+from relayq.ops.formats import FLOAT32, Format
 from relayq.ops.simulation import bias_correction, chosen_rounding, simulated_quantize
 from relayq.passes.quantization import fake_quant
 from relayq.passes.quantization.calibration.modes import wide_range
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import bodies, channel_axis, choice_name, nested_nodes
 from relayq.passes.quantization.profiling.profile import Profile, tensor_keys
-from relayq.passes.quantization.scales import QParams, wide_qparams
+from relayq.passes.quantization.scales import QParams, activation_qparams, wide_qparams
 from relayq.passes.quantization.traits import MOVES
 from relayq.passes.quantization.weights import largest_wide_code
 
@@ -97,7 +97,7 @@ class LayerwiseSimulation:
             return rounded(x, *self._stored[old]) if is_rounded else x
 
         def rounded(x: Node, site: Site, qparams: QParams) -> Node:
-            numbers = [n for n, step in enumerate(steps) if step.get(site) == STATIC_UINT8]
+            numbers = [n for n, step in enumerate(steps) if step.get(site, FLOAT32).is_static_bytes]
             return (
                 ops.where(is_among(numbers), fake_quant.on_activation(x, qparams), x)
                 if numbers
@@ -170,13 +170,16 @@ class LayerwiseSimulation:
     def _rounded(self, layer: Node, x: Node, input: Format) -> Node:
         if input.is_dynamic:
             return fake_quant.at_run_time(x, input.scale, channel_axis(layer))
-        if input == STATIC_INT16 and (seen := self._seen.get(layer.inputs[0])):
-            limit = largest_wide_code(layer, self._config)
+        if input.is_wide and (seen := self._seen.get(layer.inputs[0])):
+            limit = largest_wide_code(layer, self._config, input.bits)
             qparams: QParams | None = wide_qparams(
                 wide_range(seen, limit, self._config), limit, self._config
             )
         else:
             qparams = fake_quant.static_qparams_of(self._calibrated[layer].inputs[0])
+            config = self._config.narrowed(input.bits)
+            if qparams and input.is_static_bytes and qparams.bits != config.byte_bits:
+                qparams = activation_qparams(qparams.range, config)
         return fake_quant.on_activation(x, qparams) if qparams else x
 
 

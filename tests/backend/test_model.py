@@ -111,6 +111,12 @@ def test_a_target_that_the_processor_lacks_is_refused(monkeypatch):
         relayq.build(relayq.parse(PAIR), target="cpu:avx512vnni")
 
 
+def test_a_feature_that_is_never_asked_for_is_not_said_to_be_lacking(monkeypatch):
+    monkeypatch.setattr(targets.Isa, "required", frozenset({"unheard-of"}))
+    with pytest.raises(relayq.Error, match="needs unheard-of, which relayq cannot detect"):
+        targets.instruction_set("cpu:generic")
+
+
 @pytest.mark.parametrize("target", ["cpu", "reference"])
 def test_results_share_memory_with_nothing(target):
     text = 'def @main(%x: float32[2]) { return %x as "a", %x as "b", float32[1](5) as "c" }'

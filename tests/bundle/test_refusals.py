@@ -5,9 +5,10 @@ import pytest
 
 import relayq
 from relayq import ops
-from relayq.export.bundle import processor, to_bundle
+from relayq.export.bundle import to_bundle
 from relayq.export.bundle.native import Status
 from relayq.kernels.cpu.isa import INSTRUCTION_SETS, Isa
+from relayq.runtime.features import DETECTABLE
 from support.bundles import Built, on_x86, require_tools
 from support.files import quantized_digits, taking
 from support.kernels import module_of, uncompiled, var
@@ -127,4 +128,4 @@ def test_a_processor_without_the_instructions(target, lacking, having, images, t
 
 def test_every_feature_that_kernels_may_use_can_be_checked():
     used = {feature for isa in (Isa, *INSTRUCTION_SETS) for feature in isa.required | isa.optional}
-    assert used <= {*processor.CPUID_BITS, *processor.ARM_FEATURES, "neon"}
+    assert used <= DETECTABLE

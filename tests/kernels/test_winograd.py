@@ -68,4 +68,4 @@ def test_it_suits_large_maps_with_weights_of_a_middling_size(side, channels, sui
     weights = const(np.ones((channels, channels, 3, 3), np.int8))
     x = var("x", (1, side + 2, side + 2, channels), "uint8")
     conv = qnn.conv(x, weights, zero_point=0, channels_last=True)
-    assert winograd.Winograd.suits(conv, instruction_set("cpu:generic")) == suits
+    assert winograd.Winograd.is_preferred(conv, instruction_set("cpu:generic")) == suits

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq import ops
+from relayq.ir import Op
 from relayq.passes.batching import find_batch
 from support.files import taking
 from support.onnx_models import parse_onnx
@@ -168,3 +170,12 @@ def test_a_batch_that_must_have_several_samples_stays_whole():
         require at_least(n, 2) "it was traced so"
         return nn.relu(%x) }""")
     assert "it was traced so" in find_batch(mod.main).doubt
+
+
+@pytest.mark.parametrize("says", [False, True])
+def test_a_new_operator_keeps_a_batch_whole_unless_its_record_says_otherwise(says):
+    pool = ops.max_pool
+    trait = pool.keeps_apart if says else None
+    op = Op(f"test.pool_{says}", pool.infer, pool.evaluate, keeps_apart=trait, extends=pool)
+    mod = relayq.parse(f"def @main(%x: float32[n, 2, 4]) {{ return {op}(%x, window=[2]) }}")
+    assert bool(find_batch(mod.main).doubt) != says

@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 import relayq
+from relayq.kernels.cpu.isa import INSTRUCTION_SETS
 from support import REPOSITORY, manual, shared_path
 from support.files import quantized_digits
 from support.project import assert_quickstart_succeeded, run_python, source_files
@@ -132,3 +133,8 @@ def test_every_variable_of_the_environment_is_listed():
     pattern = r"\bRELAYQ_[A-Z_]+\b"
     read = set(re.findall(pattern, "".join(path.read_text("utf-8") for path in source_files())))
     assert read == set(re.findall(pattern, (REPOSITORY / "docs/runtime.md").read_text("utf-8")))
+
+
+def test_every_instruction_set_is_listed_in_order():
+    listed = re.findall(r'`"cpu:([\w-]+)"`', (REPOSITORY / "docs/runtime.md").read_text("utf-8"))
+    assert listed == [isa.name for isa in INSTRUCTION_SETS]

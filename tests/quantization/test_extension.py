@@ -13,7 +13,7 @@ def test_two_rules_keep_a_reduction_on_codes(monkeypatch):
         monkeypatch.setattr(registry, "_rules", dict(registry._rules))
 
     @extend.annotate_rule(ops.reduce_max)
-    def needs(node, site):
+    def needs(node, context):
         return [extend.Need.CODES]
 
     @extend.realize_rule(ops.reduce_max)

@@ -7,10 +7,16 @@ from collections.abc import Container, Sequence
 from relayq import ops
 from relayq.errors import Error
 from relayq.ir import Function, IRModule, Node, Role, map_functions, require_module, transform
-from relayq.ops.formats import STATIC_INT16, Scale
+from relayq.ops.formats import Format
 from relayq.ops.simulation import simulated_dequantize, simulated_quantize
 from relayq.passes.quantization import fake_quant, scales, weights
-from relayq.passes.quantization.annotation.annotate_rules import AnnotateRule, Need, Site, rule_for
+from relayq.passes.quantization.annotation.annotate_rules import (
+    AT_RUN_TIME,
+    AnnotateContext,
+    AnnotateRule,
+    Need,
+    rule_for,
+)
 from relayq.passes.quantization.annotation.regions import Regions
 from relayq.passes.quantization.annotation.selection import skipped_nodes
 from relayq.passes.quantization.attributes import RECIPE
@@ -20,9 +26,8 @@ from relayq.passes.quantization.realization.softmax import has_integer_softmax
 from relayq.passes.quantization.recipe import Recipe, with_choices
 from relayq.passes.quantization.traits import is_float32
 
-_AT_RUN_TIME = {Need.ROWS: Scale.ROW, Need.SAMPLES: Scale.SAMPLE, Need.TENSOR: Scale.TENSOR}
 # A reader that needs one of these rounds a copy of its own, from floats.
-_FROM_FLOATS = {Need.FLOAT, Need.WIDE, *_AT_RUN_TIME}
+_FROM_FLOATS = {Need.FLOAT, Need.INT16, *AT_RUN_TIME}
 
 
 class Annotate:
@@ -89,8 +94,12 @@ class Plan:
         self._propagate()
 
     def _rule(self, node: Node) -> AnnotateRule | None:
-        if self.config.for_core and has_integer_softmax(node) and node not in self.skipped:
-            return lambda node, site: [Need.CODES]
+        if (
+            self.config.for_microcontroller
+            and has_integer_softmax(node)
+            and node not in self.skipped
+        ):
+            return lambda node, context: [Need.CODES]
         return rule_for(node, self.layers, self.skipped)
 
     def _propagate(self) -> None:
@@ -104,10 +113,10 @@ class Plan:
         for node in reversed(function.nodes):
             rounded = self._settle(node, asked[node])
             # A last function, such as a sigmoid, is a table on a core that should have no float.
-            rounded |= config.for_core and node in self.regions.table_source
+            rounded |= config.for_microcontroller and node in self.regions.table_source
             rule = self._rule(node)
-            site = Site(function, self.regions, self.layers, integer_only, rounded)
-            needs = list(rule(node, site)) if rule else []
+            context = AnnotateContext(function, self.regions, self.layers, integer_only, rounded)
+            needs = list(rule(node, context)) if rule else []
             self._needs[node] = needs + [Need.FLOAT] * (len(node.inputs) - len(needs))
             for operand, need in zip(node.inputs, self._needs[node], strict=True):
                 asked[operand].add(need)
@@ -119,7 +128,7 @@ class Plan:
             self.stored.add(node)
             return True
         integer = node in self.regions.integer
-        fused = integer and needs == {Need.FUSED}
+        fused = integer and needs == {Need.TOWARD_CODES}
         must_exist = fused and (node.op.quantization is Role.JOIN or self._forks(node))
         if is_float32(node) and (Need.CODES in needs or must_exist):
             self.rounded.add(node)
@@ -137,7 +146,7 @@ class Plan:
         annotated: dict[tuple[Node, Need, int], Node] = {}
 
         def read(reader: Node, old: Node, new: Node, need: Need) -> Node:
-            if need in (Need.EITHER, Need.FUSED):
+            if need in (Need.AS_STORED, Need.TOWARD_CODES):
                 need = Need.CODES if old in self.stored else Need.FLOAT
             if need is Need.CODES and old in self._always_rounded:
                 return new
@@ -153,20 +162,29 @@ class Plan:
             operands = zip(old.inputs, inputs, self._needs[old], strict=True)
             node = old.with_inputs([read(old, *operand) for operand in operands])
             if old in self._always_rounded:
-                return fake_quant.on_activation(node, scales.global_qparams(self.config))
+                return self._as_bytes(old, node)
             return map_functions(node, lambda body: self._bodies[body].annotated())
 
         return transform(self.function, visit)
 
+    def _layers_reading(self, node: Node) -> list[tuple[Node, Format]]:
+        return [(y, self.layers[y]) for y in self.function.readers[node] if y in self.layers]
+
+    def _as_bytes(self, old: Node, x: Node) -> Node:
+        """Its readers share the codes, which so have the fewest bits that any of them allows."""
+        bits = (each.bits for _, each in self._layers_reading(old) if each.is_static_bytes)
+        config = self.config.narrowed(min(bits, default=8))
+        return fake_quant.on_activation(x, scales.global_qparams(config))
+
     def _quantizer(self, reader: Node, old: Node, x: Node, need: Need) -> Node:
         config = self.config
         if need is Need.CODES:
-            return fake_quant.on_activation(x, scales.global_qparams(config))
-        if need in _AT_RUN_TIME:
-            return fake_quant.at_run_time(x, _AT_RUN_TIME[need], channel_axis(reader))
-        if need is Need.WIDE:
-            wide = (y for y in self.function.readers[old] if self.layers.get(y) == STATIC_INT16)
-            limit = min(weights.largest_wide_code(y, config) for y in wide)
+            return self._as_bytes(old, x)
+        if need in AT_RUN_TIME:
+            return fake_quant.at_run_time(x, AT_RUN_TIME[need], channel_axis(reader))
+        if need is Need.INT16:
+            wide = ((y, each) for y, each in self._layers_reading(old) if each.is_wide)
+            limit = min(weights.largest_wide_code(y, config, each.bits) for y, each in wide)
             return fake_quant.on_activation(
                 x, scales.wide_qparams((0, config.global_scale), limit, config)
             )

@@ -7,6 +7,7 @@ import numpy as np
 from relayq import ops
 from relayq.ir import Function, Node
 from relayq.ops import qnn
+from relayq.ops.convolution import is_1x1
 from relayq.ops.formats import (
     FLOAT32,
     ROW_UINT8,
@@ -30,7 +31,10 @@ _NESTED = "It is inside a branch or a loop, where calibration sees no values."
 
 
 class Candidates:
-    """The formats that each layer and table may have, from the coarsest to the most precise."""
+    """The formats that each layer and table may have, from the coarsest to the most precise.
+
+    The first is the default: the search moves a layer only to later ones.
+    """
 
     def __init__(self, function: Function, config: QConfig) -> None:
         self._function, self._config = function, config
@@ -112,15 +116,9 @@ def run_time_formats(layer: Node, config: QConfig) -> list[Format]:
     """A row's zero point can be taken out of the sums only where no window spans two rows."""
     if config.for_onnx:  # ConvInteger is slower than float
         return [TENSOR_UINT8, ROW_UINT8] if layer.op is ops.dense else []
-    if layer.op is ops.dense or (layer.op is ops.conv and _is_pointwise(layer)):
+    if layer.op is ops.dense or (layer.op is ops.conv and is_1x1(layer)):
         return [ROW_UINT8]
     return [SAMPLE_UINT8] if layer.op in qnn.FORMS else []
-
-
-def _is_pointwise(conv: Node) -> bool:
-    attrs = conv.attrs
-    ones = (*conv.inputs[1].shape[2:], *attrs["strides"], attrs["groups"])
-    return all(size == 1 for size in ones) and all(pair == (0, 0) for pair in attrs["padding"])
 
 
 def _obstacle(node: Node, layer: Layer) -> str | None:

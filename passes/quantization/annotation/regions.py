@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from relayq import ops
 from relayq.ir import Function, Node, Role, walk
-from relayq.ops.formats import STATIC_UINT8, Format
+from relayq.ops.formats import Format
 from relayq.passes.quantization.config import QConfig
 from relayq.passes.quantization.layers import channel_axis
 from relayq.passes.quantization.traits import MOVES, is_pointwise, variable_inputs
@@ -72,7 +72,7 @@ class Regions:
 
     def reads_codes(self, node: Node) -> bool:
         """Whether it is a layer that can take a stored tensor, and whose sums can be rescaled."""
-        return self.formats.get(node) == STATIC_UINT8
+        return node in self.formats and self.formats[node].is_static_bytes
 
     def is_private(self, node: Node) -> bool:
         return len(self._function.readers[node]) == 1
@@ -80,7 +80,7 @@ class Regions:
     def _classify(self, node: Node) -> None:
         role, operands = node.op.quantization, variable_inputs(node)
         is_fused = len(operands) == 1 or not self._config.for_onnx  # QDQ fuses only a bias
-        if role is Role.SUM and is_fused and any(self.is_open(operand) for operand in operands):
+        if role is Role.SUM and is_fused and any(self.can_add_to(operand) for operand in operands):
             self.accumulators.add(node)
         sources = {self.table_source.get(operand, operand) for operand in operands}
         if len(sources) == 1 and is_pointwise(node):
@@ -89,7 +89,7 @@ class Regions:
             if not (alone and (role is Role.CLAMP or node in self.accumulators)):
                 self.table_source[node] = source
 
-    def is_open(self, node: Node) -> bool:
+    def can_add_to(self, node: Node) -> bool:
         """Whether the node is an accumulator that its one reader can go on adding to."""
         return node in self.accumulators and self.is_private(node)
 

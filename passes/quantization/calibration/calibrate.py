@@ -32,7 +32,9 @@ class Calibrate:
         self._config = config
         self._profile = None if config.calibrate_mode == "global_scale" else profile
         # A search calibrates many graphs from one profile.
-        self._best_range = functools.cache(lambda seen: MODES[config.calibrate_mode](seen, config))
+        self._best_range = functools.cache(
+            lambda bits, seen: MODES[config.calibrate_mode](seen, config.narrowed(bits))
+        )
 
     def __call__(self, annotated: IRModule) -> IRModule:
         if self._profile is None:
@@ -47,7 +49,7 @@ class Calibrate:
                 low, high = shared[quantizer]
                 if self._config.for_onnx:
                     high = min(high, _lowest_ceiling(quantizer.inputs[0]))
-                return activation_qparams((low, high), self._config)
+                return activation_qparams((low, high), self._config.narrowed(own.bits))
             limits = tensors.range(
                 quantizer, lambda seen: wide_range(seen, own.bounds[1], self._config)
             )
@@ -67,13 +69,16 @@ class Calibrate:
         } - {""}
 
     def _shared(self, annotated: Function, tensors: _Tensors) -> SharedRanges:
-        return SharedRanges(
-            annotated, lambda x: tensors.range(x, self._best_range), tensors.is_pinned
-        )
+        def wish(quantizer: Node) -> Range:
+            own = fake_quant.qparams_of(quantizer)
+            assert own is not None
+            return tensors.range(quantizer, functools.partial(self._best_range, own.bits))
+
+        return SharedRanges(annotated, wish, tensors.is_pinned)
 
     def _global_qparams(self, quantizer: Node, own: QParams) -> QParams:
         if own.dtype == "uint8":
-            return global_qparams(self._config)
+            return global_qparams(self._config.narrowed(own.bits))
         return wide_qparams((0, self._config.global_scale), own.bounds[1], self._config)
 
     def __repr__(self) -> str:

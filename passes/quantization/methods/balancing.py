@@ -65,7 +65,7 @@ def equalizable(
         if not integer_only:
             return x in plan.layers or is_elementwise(x)
         if x.op is ops.relu or (plan.config.for_onnx and ceiling_of(x)):
-            return plan.config.per_channel and plan.regions.is_open(x.inputs[0])
+            return plan.config.per_channel and plan.regions.can_add_to(x.inputs[0])
         return plan.config.per_channel and x in plan.regions.accumulators
 
     return [

@@ -165,7 +165,9 @@ def _average(node: Node, inputs: Sequence[Value], context: Context) -> Value | N
 @realize_rule(ops.softmax)
 def _softmax(node: Node, inputs: Sequence[Value], context: Context) -> Value | None:
     data = inputs[0]
-    if not (context.config.for_core and isinstance(data, Codes) and has_integer_softmax(node)):
+    if not (
+        context.config.for_microcontroller and isinstance(data, Codes) and has_integer_softmax(node)
+    ):
         return None
     return Sum(terms=(integer_softmax(data.node, data.qparams.scale, node.attrs["axis"]),))
 

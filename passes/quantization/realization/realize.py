@@ -66,7 +66,7 @@ class Realize:
         main = realization.function
         if any(each.is_folded for each in preparations_of(mod).values()):
             main = with_integer_prefixes(main)
-        if self.config.for_core:
+        if self.config.for_microcontroller:
             main = with_integer_steps(main)
         result = with_coarse_attention(IRModule({**mod.functions, "main": main}, attrs))
         if FALLBACK in attrs:  # it was realized before
@@ -123,7 +123,12 @@ class Realization:
     def _output(self, node: Node) -> Node:
         """For a microcontroller, a function of codes is looked up in a table of int16."""
         curve, is_float = self._curves.get(node), isinstance(self._values[node], Node)
-        if not (self.config.for_core and curve and is_float and np.isfinite(curve.values).all()):
+        if not (
+            self.config.for_microcontroller
+            and curve
+            and is_float
+            and np.isfinite(curve.values).all()
+        ):
             return self.as_float(node)
         qparams = wide_qparams(
             (curve.values.min(), curve.values.max()), _LARGEST_INT16, self.config

@@ -10,7 +10,7 @@ from relayq.backend import thread_count
 from relayq.errors import Error
 from relayq.export.bundle.folder import write_bundle
 from relayq.export.bundle.hosted import for_system
-from relayq.export.bundle.microcontroller import for_core
+from relayq.export.bundle.microcontroller import for_microcontroller
 from relayq.export.bundle.platforms import platform_for
 from relayq.export.bundle.request import Limits, Request
 from relayq.export.bundle.sizes import Sizing
@@ -73,7 +73,7 @@ def to_bundle(
     if isinstance(target, str) and target in CORES:
         if system is not None:
             raise Error(f"system for {target!r} must be left out, not {system!r}")
-        made = for_core(mod, request, CORES[target], threads, float_abi)
+        made = for_microcontroller(mod, request, CORES[target], threads, float_abi)
     elif float_abi is None:
         made = for_system(mod, request, platform_for(target, system), threads, embed_weights)
     else:

@@ -94,10 +94,10 @@ def link(
         table.linkage, table.global_constant = "private", True
     features = [*core.features, "use-misched", *[core.fpu] * has_fpu]
     with COMPILING:
-        from relayq.backend.compiler import compile_for_core  # noqa: PLC0415 - slow to load
+        from relayq.backend.compiler import compile_for_microcontroller  # noqa: PLC0415 - slow to load
 
         triple = f"{core.architecture}-unknown-none-eabi{'hf' * has_fpu}"
-        built = compile_for_core(str(program.module), triple, [*filter(None, features)])
+        built = compile_for_microcontroller(str(program.module), triple, [*filter(None, features)])
     stack = _stack_bound(built.assembly, prefix, plan, core)
     return Linked(
         built.object,

@@ -16,7 +16,7 @@ from relayq.kernels.mcu.cores import Core
 from relayq.passes.quantization.bounds import with_range_check
 
 
-def for_core(
+def for_microcontroller(
     mod: IRModule, request: Request, core: Core, threads: int, float_abi: str | None
 ) -> Made:
     asked = {"max_shape": request.max_shape, "threads": threads > 1}

@@ -18,8 +18,11 @@ from relayq.ops import detection, dynamic, indexing
 Mover = Callable[..., Tensor]
 
 
-def moves(op: Op) -> Callable[[Mover], Mover]:
-    """Register `mover(writer, node, *data)`. Codes move as floats, which is how QDQ spells it."""
+def emits_on_floats(op: Op) -> Callable[[Mover], Mover]:
+    """`emits`, for an operator that may be given codes: one whose role is SAME_SCALE or JOIN.
+
+    `mover(writer, node, *data)` gets them dequantized, and its result is quantized, as QDQ has it.
+    """
 
     def register(mover: Mover) -> Mover:
         @emits(op)
@@ -36,30 +39,30 @@ def moves(op: Op) -> Callable[[Mover], Mover]:
     return register
 
 
-moves(ops.max_pool)(pools.pool)
+emits_on_floats(ops.max_pool)(pools.pool)
 
 
-@moves(ops.reshape)
+@emits_on_floats(ops.reshape)
 def reshape(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.sizes.reshape(x, node.shape)
 
 
-@moves(ops.transpose)
+@emits_on_floats(ops.transpose)
 def transpose(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.op("Transpose", x, perm=node.attrs["axes"])
 
 
-@moves(ops.broadcast_to)
+@emits_on_floats(ops.broadcast_to)
 def broadcast_to(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.op("Expand", x, w.sizes.vector(node.shape))
 
 
-@moves(ops.concatenate)
+@emits_on_floats(ops.concatenate)
 def concatenate(w: Writer, node: Node, *parts: Tensor) -> Tensor:
     return w.op("Concat", *parts, axis=node.attrs["axis"])
 
 
-@moves(ops.take)
+@emits_on_floats(ops.take)
 def take(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.op("Gather", x, node.inputs[1], axis=node.attrs["axis"])
 
@@ -89,7 +92,7 @@ def _repeats(node: Node) -> int:
     return count if repeats and count.bit_count() == 1 else 0
 
 
-@moves(ops.strided_slice)
+@emits_on_floats(ops.strided_slice)
 def strided_slice(w: Writer, node: Node, x: Tensor) -> Tensor:
     spans = []
     each = zip(
@@ -102,7 +105,7 @@ def strided_slice(w: Writer, node: Node, x: Tensor) -> Tensor:
     return w.op("Slice", x, *map(w.sizes.vector, zip(*spans, strict=True))) if spans else x
 
 
-@moves(ops.pad)
+@emits_on_floats(ops.pad)
 def pad(w: Writer, node: Node, x: Tensor) -> Tensor:
     value = like(node, node.attrs["pad_value"])
     if x is not w.tensor(node.inputs[0]) and (qparams := codes.qparams_of(w, node)):

@@ -30,7 +30,10 @@ PATTERNS: dict[Op, list[Pattern]] = defaultdict(list)
 
 
 def emits(*ops: Op) -> Callable[[E], E]:
-    """Register `emitter(writer, node)`, which gives the node's result, or each of its results."""
+    """Register `emitter(writer, node)`, which gives the node's result, or each of its results.
+
+    An operator that moves or picks codes takes `movement.emits_on_floats` instead.
+    """
 
     def register(emitter: E) -> E:
         EMITTERS.update(dict.fromkeys(ops, emitter))
