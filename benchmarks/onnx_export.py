@@ -61,7 +61,8 @@ def _row(name: str, data: Path, folder: Path, rounds: int, reuse: bool) -> list[
 
 
 def main() -> None:
-    parser = arguments.parser("benchmarks.onnx_export", __doc__, zoo.REFERENCE + zoo.MOBILE)
+    models = zoo.REFERENCE + zoo.MOBILE
+    parser = arguments.parser("benchmarks.onnx_export", __doc__, models, known=models)
     parser.add_argument("--rounds", type=arguments.at_least(1), default=measure.ROUNDS)
     parser.add_argument("--reuse", action="store_true", help="keep modules that older code made")
     args = parser.parse_args()

@@ -176,3 +176,33 @@ def test_small_models(name, tmp_path):
     qmod = relayq.quantize(*relayq.frontend.from_onnx(zoo_model(name)), feeds)
     relayq.export.to_onnx(qmod, tmp_path / "model.onnx")
     assert qdq.agreement(qmod, tmp_path / "model.onnx", feeds, "cpu") >= 25
+
+
+@pytest.mark.parametrize(
+    ("relation", "allowed"),
+    [
+        ("equal", [3]),
+        ("not_equal", [1, 2, 4, 5, 6]),
+        ("at_least", [3, 4, 5, 6]),
+        ("at_most", [1, 2, 3]),
+        ("multiple_of", [3, 6]),
+    ],
+)
+@pytest.mark.parametrize("result", ["nn.relu(%x)", "sum(%x, axes=[0, 1])"])
+def test_a_file_refuses_the_sizes_that_its_module_does(relation, allowed, result, tmp_path):
+    mod = relayq.parse(f"""def @main(%x: float32[n, 2]) {{
+      require {relation}(n, 3) "it was traced so"
+      return {result}
+    }}""")
+    relayq.export.to_onnx(mod, path := tmp_path / "model.onnx")
+    again = relayq.build(*relayq.frontend.from_onnx(path), target="reference")
+    for size in range(1, 7):
+        feed = {"x": normal(size, 2)}
+        if size in allowed:
+            assert qdq.agreement(mod, path, [feed, {"x": -feed["x"]}]) >= 100
+            again.run(feed)
+            continue
+        with pytest.raises(Exception, match="it was traced so"):
+            run_onnxruntime(path, feed)
+        with pytest.raises(relayq.Error):
+            again.run(feed)

@@ -31,12 +31,12 @@ class Sizes:
         sizes = tuple(sizes)
         if all(isinstance(size, int) for size in sizes):
             return self._writer.constant(sizes, "int64")
-        return self._writer.op("Concat", *map(self._one, sizes), axis=0)
+        return self._writer.op("Concat", *map(self.one, sizes), axis=0)
 
     def scalar(self, size: Dim) -> Tensor:
         if isinstance(size, int):
             return self._writer.constant(size, "int64")
-        return self._writer.op("Squeeze", self._one(size), np.zeros(1, np.int64))
+        return self._writer.op("Squeeze", self.one(size), np.zeros(1, np.int64))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         """With a constant shape where a -1 can stand for the one size that is symbolic."""
@@ -45,7 +45,7 @@ class Sizes:
             return self._writer.op("Reshape", x, self.vector(fixed))
         return self._writer.op("Reshape", x, self.vector(shape), allowzero=1)
 
-    def _one(self, size: Dim) -> Tensor:
+    def one(self, size: Dim) -> Tensor:
         if isinstance(size, int):
             return self._writer.constant([size], "int64")
         result: Tensor = self._writer.once(size, lambda: self._polynomial(size))
@@ -56,7 +56,7 @@ class Sizes:
         terms = []
         for monomial, coefficient in size.terms.items():
             factors = [self._factor(factor.name, factor.operands) for factor in monomial]
-            factors += [self._one(coefficient)] if coefficient != 1 or not factors else []
+            factors += [self.one(coefficient)] if coefficient != 1 or not factors else []
             terms.append(functools.reduce(multiply, factors))
         return functools.reduce(add, terms)
 
@@ -66,9 +66,9 @@ class Sizes:
             require(name in self.sources, f"no tensor before it has the size {name!r}")
             source, axis = self.sources[name]
             return op("Shape", source, start=axis, end=axis + 1)
-        a, b = map(self._one, operands)
+        a, b = map(self.one, operands)
         if name == "floordiv":  # Div alone rounds towards zero
             return op("Div", op("Sub", a, op("Mod", a, b)), b)
         if name == "broadcast":
-            return op("Where", op("Equal", a, self._one(1)), b, a)
+            return op("Where", op("Equal", a, self.one(1)), b, a)
         return op(name.capitalize(), a, b)

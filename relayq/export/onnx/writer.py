@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from relayq.errors import Error
+from relayq.export.onnx.conditions import checked
 from relayq.export.onnx.graph import Claim, Graph, Step, Tensor, element_type
 from relayq.export.onnx.sizes import Sizes
 from relayq.ir import ITEM, Array, Function, Node, Op, TensorType
@@ -95,6 +96,9 @@ class Writer:
         free = {tensor for step in self.graph.steps for tensor in step.outputs}
         for node in self.function.outputs:
             tensor = self._tensors[node]
+            if self.function.conditions and not self.graph.outputs:
+                tensor = checked(self, tensor, self.function.conditions)
+                free.add(tensor)
             self.graph.outputs.append(
                 (tensor if tensor in free else self.op("Identity", tensor), node.tensor)
             )
