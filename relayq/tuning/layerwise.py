@@ -186,7 +186,7 @@ class LayerwiseSimulation:
 def _rounded_results(calibrated: Function, config: QConfig) -> Iterator[tuple[Node, Node]]:
     """Each int8 convolution for another runtime, with the first rounding after it."""
     for layer in calibrated.nodes if config.for_onnx else ():
-        if layer.op is ops.conv and fake_quant.qparams_of(layer.inputs[0]):
+        if layer.op is ops.conv and fake_quant.weights_of(layer.inputs[1]):
             x = layer
             while not fake_quant.qparams_of(x):
                 x = calibrated.readers[x][0]

@@ -159,3 +159,10 @@ def test_a_gate_stays_float_since_few_samples_do_not_show_its_range(tmp_path):
     model = parse_onnx(text, w=normal(64, 64, 1, 1) / 8, w2=normal(64, 64, 3, 3) / 24)
     qmod, *_ = exported(model, WIDE, tmp_path)
     assert [row.precision for row in relayq.layers(qmod)] == ["float32", "int8"]
+
+
+def test_the_search_takes_a_float_convolution_that_reads_codes(tmp_path):
+    options = {"skip": "y", "min_sqnr_db": 60}
+    with pytest.warns(relayq.PerformanceWarning, match="no layer in int8"):
+        _, path, _ = exported(two_wide_layers(), WIDE, tmp_path, **options)
+    assert sqnr_db(*(run_onnxruntime(x, WIDE[0])["y"] for x in (two_wide_layers(), path))) >= 60
