@@ -9,6 +9,7 @@ from relayq.export.onnx.graph import Claim, Graph, Step, Tensor
 from relayq.export.onnx.layers import FLOAT_LAYERS, INTEGER_LAYERS
 from relayq.export.onnx.writer import Model
 from relayq.ir import Function, Sizes
+from relayq.ops import qnn
 from relayq.ops.formats import (
     FLOAT32,
     ROW_UINT8,
@@ -18,12 +19,14 @@ from relayq.ops.formats import (
     TENSOR_UINT8,
     Format,
 )
-from relayq.passes.quantization.layers import choice_name
+from relayq.passes.quantization.layers import choice_name, count
+from relayq.passes.quantization.traits import is_convolution
 from relayq.tuning.costs import ONNX_RUNTIME
 
 # The estimate leaves out the steps between layers, so a smaller gain is none.
 _LEAST_GAIN = 0.85
 _UNSIGNED_WEIGHTS = 1.6  # their kernels widen each byte first
+_STEP = 2e5  # to start a conversion and its change of layout, in multiply-adds
 _UNFUSED = STATIC_INT16  # any such layer runs in float, between conversions
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "ConvInteger", "MatMulInteger")
 
@@ -71,26 +74,27 @@ class _Kernels:
 
 def relative_time(main: Function, graph: Graph, model: Model, sizes: Sizes) -> tuple[float, bool]:
     """Over the float model's; and whether `target="onnx"` would have avoided some layer's form."""
-    kernels, formats = _Kernels(graph, model), {}
+    kernels = _Kernels(graph, model)
     own = floats = 0.0
     is_foreign = False
+    has_layouts = any(map(is_convolution, main.nodes))
     for node in main.nodes:
-        if node.op not in (*FLOAT_LAYERS, *INTEGER_LAYERS):
-            continue
-        step = kernels.steps.get(choice_name(node)) if node.op in INTEGER_LAYERS else None
-        formats[choice_name(node)] = form = kernels.format(step) if step else FLOAT32
-        is_unsigned = step is not None and kernels.has_unsigned_weights(step)
-        is_foreign |= is_unsigned or form in (_UNFUSED, SAMPLE_UINT8)
-        own += ONNX_RUNTIME.layer([node], form, sizes) * (_UNSIGNED_WEIGHTS if is_unsigned else 1)
-        floats += ONNX_RUNTIME.layer([node], FLOAT32, sizes)
-    if not any(form.is_integer for form in formats.values()):
-        return 0.0, False
-    for first, second, price in ONNX_RUNTIME.borders(main, sizes):
-        own += price * (formats[first].is_integer != formats[second].is_integer)
+        if node.op in (qnn.quantize, qnn.dequantize) and not node.inputs[0].is_const:
+            values = count(node.tensor.size, sizes) if has_layouts and node.rank > 2 else 0
+            own += _STEP + ONNX_RUNTIME.conversion * values
+        elif node.op in (*FLOAT_LAYERS, *INTEGER_LAYERS):
+            step = kernels.steps.get(choice_name(node)) if node.op in INTEGER_LAYERS else None
+            form = kernels.format(step) if step else FLOAT32
+            is_unsigned = step is not None and kernels.has_unsigned_weights(step)
+            is_foreign |= is_unsigned or form in (_UNFUSED, SAMPLE_UINT8)
+            own += ONNX_RUNTIME.layer([node], form, sizes) * _UNSIGNED_WEIGHTS**is_unsigned
+            floats += ONNX_RUNTIME.layer([node], FLOAT32, sizes)
     return own / max(floats, 1), is_foreign
 
 
 def warn_if_slow(main: Function, graph: Graph, model: Model, sizes: Sizes) -> None:
+    if not any(node.op in INTEGER_LAYERS for node in main.nodes):
+        return
     time, is_foreign = relative_time(main, graph, model, sizes)
     if time < _LEAST_GAIN:
         return
