@@ -29,7 +29,8 @@ def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
 
 
 def require_extra(user: str, extra: str, *packages: str) -> None:
-    if missing := [name for name in packages if find_spec(name) is None]:
+    # A bare folder of that name is found too, with no origin.
+    if missing := [name for name in packages if not getattr(find_spec(name), "origin", None)]:
         raise Error(f"{user} needs {' and '.join(missing)}: pip install 'relayq[{extra}]'")
 
 

@@ -8,6 +8,7 @@ import pytest
 import relayq
 from relayq.cli import models
 from relayq.data.processor_config import config_beside
+from relayq.host import file_kinds
 from support.language import WORDS, byte_tokenizer, save_tiny_llama, tiny, with_tokenizer
 from support.project import run_python
 
@@ -90,7 +91,7 @@ def test_calibration_text_gives_one_file_however_it_was_saved(cli):
 )
 def test_a_mistyped_path_is_not_sent_to_the_hub(cli, name, is_hub_name):
     Path("here").mkdir()
-    assert models._is_of_transformers(name) == is_hub_name
+    assert (models._kind_to_read(name) is file_kinds.TRANSFORMERS) == is_hub_name
 
 
 def test_a_folder_holds_its_own_preprocessor(cli):

@@ -44,7 +44,9 @@ def to_onnx(
     path, mod = as_path(path), verify(BindParams(params)(require_module(mod)))
     if any(node.op is simulated_quantize for node, _ in nested_nodes(mod.main)):
         raise Error("the module's rounding is only simulated: quantize it without do_simulation")
-    main = FoldConstant()(UnpackWeights()(name_layers(mod))).main
+    # ONNX Runtime would round the input of a float layer that had packed weights.
+    unpack = UnpackWeights(has_kernel=lambda layer: False)
+    main = FoldConstant()(unpack(name_layers(mod))).main
     proto = model_proto(main, signed_weights, dict(mod.attrs.get(SIZES, ())))
     if scales := _equalized_scales(mod):
         proto.metadata_props.add(key=f"relayq.{SOURCE_SCALES}", value=json.dumps(scales))
