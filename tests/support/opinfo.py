@@ -197,7 +197,8 @@ def _failure(call, problem):
 
 
 def _compared(call, tensors, results):
-    expected = [tensor.numpy(force=True) for tensor in call.expected(tensors)]
+    widened = (x.float() if x.dtype == torch.bfloat16 else x for x in call.expected(tensors))
+    expected = [tensor.numpy(force=True) for tensor in widened]
     differences = [_difference(call, *pair) for pair in zip(expected, results, strict=False)]
     if len(expected) != len(results):
         differences = [f"{len(results)} results, not {len(expected)}"]
