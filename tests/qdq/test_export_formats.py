@@ -81,3 +81,13 @@ def test_only_a_file_with_int16_needs_the_later_opset(tmp_path):
     narrow = relayq.quantize(*formats.network(), formats.FEEDS, calibrate_mode="max")
     for qmod, opset in (narrow, 19), (formats.quantized("int16"), 21):
         assert onnx.load(exported(qmod, tmp_path)).opset_import[0].version == opset
+
+
+def test_an_int16_input_is_not_rounded_again_before_four_bit_weights(tmp_path):
+    text = "g (float[n, t, 64] x) => (float[n, t, 256] y) { y = MatMul(x, w) }"
+    imported = relayq.frontend.from_onnx(parse_onnx(text, w=normal(64, 256)))
+    feeds = qdq.samples(2, 9, 64)
+    qmod = relayq.quantize(*imported, feeds, nbit_weight=4, precision={"*": "int16"}, min_sqnr_db=5)
+    assert [(row.precision, row.weight_bits) for row in relayq.layers(qmod)] == [("int16", 4)]
+    relayq.export.to_onnx(qmod, tmp_path / "model.onnx")
+    assert qdq.agreement(qmod, tmp_path / "model.onnx", feeds) >= 80

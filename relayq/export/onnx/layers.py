@@ -9,7 +9,7 @@ from relayq.export.onnx import codes, weights, windows
 from relayq.export.onnx.graph import Claim, Tensor
 from relayq.export.onnx.writer import Writer, emits, ints, like
 from relayq.ir import Array, Node, fixed
-from relayq.ops import int4, qnn
+from relayq.ops import qnn
 from relayq.passes.quantization.layers import channel_axis, channel_shape
 from relayq.passes.quantization.weights import adds_pairs
 
@@ -73,9 +73,6 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
         return y
 
     if layer.op in _DENSE:
-        if scale is not None and int4.is_packed(layer.inputs[1]):
-            y = named(w.op("MatMul", x, weights.blocked(w, layer.inputs[1], scale)))
-            return w.op("Add", y, bias) if bias else y
         if layer.rank == 2:
             return named(w.op("Gemm", x, weight(False), bias, transB=1))
         y = named(w.op("MatMul", x, weight(True)))
