@@ -5,10 +5,9 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 import relayq
-from benchmarks import arguments, measure, table, workloads, zoo
+from benchmarks import arguments, measure, peers, table, workloads, zoo
 from benchmarks.workloads import Feed
 
 _STATE = {"stateN": "state"}
@@ -27,9 +26,7 @@ def main() -> None:
     mod, params = relayq.frontend.from_onnx(source)
     with warnings.catch_warnings(action="ignore", category=relayq.PerformanceWarning):
         qmod = relayq.quantize(mod, params, chunks, state=_STATE)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(str(source), options)
+    session = peers.onnxruntime_session(source, threads=1)
     state = {"state": np.zeros((2, 1, 128), np.float32)}
 
     def peer(chunk: Feed) -> None:

@@ -36,9 +36,7 @@ def _first_constant(node: Node, first: dict[Hashable, Node]) -> Node:
     earlier = first.setdefault(sample, node)
     if earlier is node or value.size <= _SAMPLE or earlier.value is value:
         return earlier
-    if (
-        first.setdefault(earlier, node) is node
-    ):  # the first match, so the earlier one has no digest yet
+    if first.setdefault(earlier, node) is node:  # the earlier one has no digest yet
         first[sample, _digest(earlier.value)] = earlier
     return first.setdefault((sample, _digest(value)), node)
 

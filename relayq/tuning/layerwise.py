@@ -65,12 +65,9 @@ class LayerwiseSimulation:
             if y.op.quantization is not Role.LAYER
         }
         # A result that must be rounded is part of its layer's noise, and no site of its own.
-        all_qparams = {
-            plain[x]: qparams for x in calibrated.nodes if (qparams := fake_quant.qparams_of(x))
-        }
         self._results = {
-            plain[x]: (choice_name(layer), all_qparams[plain[x]])
-            for layer, x in _rounded_results(calibrated, config)
+            plain[x]: (choice_name(layer), qparams)
+            for layer, x, qparams in _rounded_results(calibrated, config)
         }
         self._stored = {x: found for x, found in self._stored.items() if x not in self._results}
 
@@ -183,11 +180,11 @@ class LayerwiseSimulation:
         return fake_quant.on_activation(x, qparams) if qparams else x
 
 
-def _rounded_results(calibrated: Function, config: QConfig) -> Iterator[tuple[Node, Node]]:
+def _rounded_results(calibrated: Function, config: QConfig) -> Iterator[tuple[Node, Node, QParams]]:
     """Each int8 convolution for another runtime, with the first rounding after it."""
     for layer in calibrated.nodes if config.for_onnx else ():
         if layer.op is ops.conv and fake_quant.weights_of(layer.inputs[1]):
             x = layer
-            while not fake_quant.qparams_of(x):
+            while not (qparams := fake_quant.qparams_of(x)):
                 x = calibrated.readers[x][0]
-            yield layer, x
+            yield layer, x, qparams

@@ -86,8 +86,7 @@ class Plan:
             function, self.layers, floats, lambda x: self._rule(x) is not None, self.config
         )
         # In QDQ a convolution is integer only if its result is rounded at once, for every reader.
-        self.results = self.regions.convolution_results() if self.config.for_onnx else {}
-        self._always_rounded = set(self.results.values())
+        self._always_rounded = self.regions.convolution_results() if self.config.for_onnx else set()
         self._needs: dict[Node, list[Need]] = {}
         self.stored: set[Node] = set()  # tensors that exist only as codes
         self.rounded: set[Node] = set()  # tensors with a static uint8 scale, stored or not

@@ -93,10 +93,10 @@ class Regions:
         """Whether the node is an accumulator that its one reader can go on adding to."""
         return node in self.accumulators and self.is_private(node)
 
-    def convolution_results(self) -> dict[Node, Node]:
+    def convolution_results(self) -> set[Node]:
         """For each int8 convolution, the last tensor that its own rescale can make."""
         convolutions = (x for x in self.formats if x.op is ops.conv and self.reads_codes(x))
-        return {layer: self._end_of_rescale(layer) for layer in convolutions}
+        return set(map(self._end_of_rescale, convolutions))
 
     def _end_of_rescale(self, layer: Node) -> Node:
         config, end = self._config, layer

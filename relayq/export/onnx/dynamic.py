@@ -8,7 +8,7 @@ import numpy as np
 
 from relayq import ops
 from relayq.export.onnx import layers, weights
-from relayq.export.onnx.graph import Claim, Tensor
+from relayq.export.onnx.graph import Tensor
 from relayq.export.onnx.writer import Writer, fuses
 from relayq.ir import ITEM, Array, Node
 from relayq.ops import int4, qnn
@@ -56,9 +56,8 @@ def dynamic_product(w: Writer, node: Node) -> Tensor | None:
         return None
     layer, data, weight_scale, parts = found
     if int4.is_packed(layer.inputs[1]):  # the runtime rounds the input itself, a block at a time
-        result = w.op("MatMul", data, weights.blocked(w, layer.inputs[1], weight_scale))
-        w.claim(Claim.LAYER, result, layer.origin and layer.origin.layer)
-        return result
+        matrix = weights.blocked(w, layer.inputs[1], weight_scale)
+        return w.as_result_of(layer, w.op("MatMul", data, matrix))
     if parts[1].rank == 0:
         codes, scale, zero_point = w.once(
             ("dynamic", data), lambda: w.op_with_results("DynamicQuantizeLinear", 3, data)
@@ -77,5 +76,5 @@ def _product(
     layer = found.layer
     matrix, middle = weights.encoded(w, layers.swapped(w, layer.inputs[1]))
     sums = w.op("MatMulInteger", codes, matrix, zero_point or np.uint8(0), middle)
-    w.claim(Claim.LAYER, sums, layer.origin and layer.origin.layer)
+    w.as_result_of(layer, sums)
     return w.op("Mul", w.cast(sums, "float32"), w.op("Mul", scale, found.weight_scale))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from relayq import ops
@@ -68,10 +70,7 @@ def _layer(w: Writer, layer: Node, x: Tensor, bias: Tensor | None, scale: Array 
         encoded = weights.encoded(w, tensor, widen, adds_pairs(layer))
         return codes.stored(w, *encoded, scale, int(transposed))
 
-    def named(y: Tensor) -> Tensor:
-        w.claim(Claim.LAYER, y, layer.origin and layer.origin.layer)
-        return y
-
+    named = functools.partial(w.as_result_of, layer)
     if layer.op in _DENSE:
         if layer.rank == 2:
             return named(w.op("Gemm", x, weight(False), bias, transB=1))
@@ -148,7 +147,7 @@ def attention(w: Writer, node: Node) -> Tensor:
     query, key, value, *masks = node.inputs
     keys = w.op("Transpose", key, perm=(*range(key.rank - 2), key.rank - 1, key.rank - 2))
     scores, second = w.op("MatMul", query, keys), node.attrs["second_origin"]
-    w.claim(Claim.LAYER, scores, node.origin and node.origin.layer)
+    w.as_result_of(node, scores)
     scores = w.op("Mul", scores, like(node, node.attrs["scale"]))
     scores = w.op("Where", masks[1], scores, like(node, 0)) if masks[1:] else scores
     scores = w.op("Add", scores, masks[0]) if masks else scores

@@ -9,7 +9,6 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
-from relayq.export.onnx import codes
 from relayq.export.onnx.graph import Tensor
 from relayq.export.onnx.writer import Writer, emits
 from relayq.ir import Array, Node
@@ -54,10 +53,6 @@ def is_unsaturating(value: Array) -> bool:
 def widened(w: Writer, weight: Tensor) -> tuple[Tensor, np.integer]:
     """int32 codes, which keep their layer in float."""
     return w.cast(weight, "int32"), np.int32(0)
-
-
-def dequantized(w: Writer, weight: Tensor, scale: Array, axis: int, widen: bool = False) -> Tensor:
-    return codes.stored(w, *encoded(w, weight, widen), scale, axis)
 
 
 @emits(int4.unpack)

@@ -113,8 +113,8 @@ class Writer:
             self.sizes.reveal(result, node.shape)
             stands_for_floats = node in self.encodings and not node.is_const
             self.claim(Claim.EXACT, result, None if stands_for_floats else node.name)
-            if is_layer(node) and node.origin:
-                self.claim(Claim.LAYER, result, node.origin.layer)
+            if is_layer(node):
+                self.as_result_of(node, result)
         else:
             assert not isinstance(result, Tensor)
             self._results[node] = result
@@ -140,6 +140,11 @@ class Writer:
     def claim(self, reason: Claim, tensor: Tensor, name: str | None) -> None:
         if name:
             self.model.claims.append((reason, tensor, name))
+
+    def as_result_of(self, layer: Node, tensor: Tensor) -> Tensor:
+        """The tensor, which is to have the layer's name."""
+        self.claim(Claim.LAYER, tensor, layer.origin and layer.origin.layer)
+        return tensor
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._memo:
